@@ -1,0 +1,87 @@
+#include "base/process.h"
+
+#include <malloc.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <limits>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "base/completion.h"
+#include "base/error.h"
+
+namespace lazuli::process {
+namespace {
+
+// XLA's passes recurse along the program's longest chain. Only the pages that get touched cost memory.
+constexpr size_t kBackgroundStackBytes = size_t{256} << 20;
+constexpr std::chrono::seconds kExitGrace(1);
+
+std::atomic<bool> is_forked_child = false;
+
+void* run_and_delete(void* work) {
+  (*std::unique_ptr<std::function<void()>>(static_cast<std::function<void()>*>(work)))();
+  return nullptr;
+}
+
+void exit_at_once_if_busy(int status, void* /*unused*/) {
+  const auto deadline = std::chrono::steady_clock::now() + kExitGrace;
+  while (Completion::unfinished() > 0) {
+    if (forked() || std::chrono::steady_clock::now() > deadline) {
+      (void)std::fflush(nullptr);
+      _exit(status);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace
+
+void run_in_background(std::function<void()> work) {
+  auto* const owned = new std::function<void()>(std::move(work));
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kBackgroundStackBytes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_t thread{};
+  const int error = pthread_create(&thread, &attributes, run_and_delete, owned);
+  pthread_attr_destroy(&attributes);
+  if (error != 0) {
+    delete owned;
+    fail("cannot start a thread: {}", std::generic_category().message(error));
+  }
+}
+
+void watch_for_forks() {
+  pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+}
+
+bool forked() { return is_forked_child.load(std::memory_order_relaxed); }
+
+int64_t cores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                             : std::thread::hardware_concurrency();
+}
+
+int64_t memory_bytes() {
+  struct sysinfo info{};
+  if (sysinfo(&info) != 0) return std::numeric_limits<int64_t>::max();
+  return static_cast<int64_t>((info.totalram + info.totalswap) * info.mem_unit);
+}
+
+void release_free_memory() { malloc_trim(0); }
+
+// Handlers run last first, so this one comes before every static destructor.
+void prepare_for_exit() { on_exit(exit_at_once_if_busy, nullptr); }
+
+}  // namespace lazuli::process

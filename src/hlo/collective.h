@@ -1,0 +1,57 @@
+// Operations among replicas. Each has a standard StableHLO form, and can be written as a list of integers for
+// a custom call, where the plugin has no transport of its own.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "hlo/builder.h"
+
+namespace lazuli::hlo {
+
+struct Collective {
+  // With n the size of the group, and for each operand:
+  enum class Kind : uint8_t {
+    kAllReduce,
+    kAllGather,      // [...] gives [n, ...].
+    kReduceScatter,  // [n, ...] gives [...].
+    kAllToAll,       // [n, ...] gives [n, ...].
+    kBroadcast,
+    kPermute,  // A replica that no pair targets gets zeros.
+    kSend,     // No result.
+    kReceive,  // The operand gives only its type.
+  };
+  enum class Reduction : uint8_t { kSum, kProduct, kMin, kMax, kAnd, kOr, kXor };
+
+  // In a pair: whichever replica uses the other end of the channel.
+  static constexpr int64_t kOtherEnd = -1;
+
+  Kind kind = Kind::kAllReduce;
+  Reduction reduction = Reduction::kSum;
+  std::vector<Dims> groups;  // Of one size.
+  std::vector<Dims> pairs;   // Source and target.
+  int64_t root = 0;          // A position in the group.
+  int64_t channel = 0;
+
+  // Refuses operands that do not suit.
+  std::vector<Type> result_types(const std::vector<Type>& operands) const;
+
+  // Throws if the replica is in no group.
+  const Dims& group_of(int64_t replica) const;
+
+  std::string name() const;
+
+  Dims encode() const;
+  static Collective decode(std::span<const int64_t> words);
+};
+
+// Both take the effect token as the last operand, and give the next one as the last result.
+Values standard_collective(const Collective& collective, const Values& operands);
+Values collective_call(const Collective& collective, const Values& operands);
+
+// The handler gets the encoded collective as its one attribute.
+constexpr std::string_view kCollectiveCallTarget = "lazuli_collective";
+
+}  // namespace lazuli::hlo

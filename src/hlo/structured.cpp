@@ -1,0 +1,245 @@
+#include "hlo/structured.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "hlo/channels_last.h"
+#include "hlo/elementwise.h"
+#include "hlo/precision.h"
+#include "hlo/shape.h"
+
+namespace lazuli::hlo {
+namespace {
+
+Body body_of(const Combiner& combine) {
+  return [combine](const Values& pair) { return Values{combine(pair[0], pair[1])}; };
+}
+
+// What reduce and reduce_window have in common.
+Values emit_reduction(std::string_view op, const Values& inputs, const Values& identities, const Dims& dims,
+                      std::string attributes, const Body& body) {
+  Node node{.op = op, .operands = inputs, .attributes = std::move(attributes)};
+  std::vector<DType> parameters(2 * inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(inputs[i].dims() == inputs[0].dims(), "cannot reduce {} with {}", inputs[i].dims(),
+            inputs[0].dims());
+    parameters[i] = parameters[inputs.size() + i] = inputs[i].dtype();
+    node.operands.push_back(convert(identities.at(i), inputs[i].dtype()));
+    node.types.push_back({inputs[i].dtype(), dims});
+  }
+  node.regions = {region(parameters, body)};
+  return results_of(Builder::current().add(std::move(node)));
+}
+
+void fill_defaults(Window& window) {
+  const size_t rank = window.sizes.size();
+  for (Dims* list : {&window.strides, &window.dilations, &window.input_dilations}) {
+    if (list->empty()) list->assign(rank, 1);
+    require(list->size() == rank && std::ranges::all_of(*list, [](int64_t step) { return step > 0; }),
+            "expected {} positive strides or dilations, but got {}", rank, *list);
+  }
+  for (Dims* list : {&window.low, &window.high}) {
+    if (list->empty()) list->assign(rank, 0);
+    require(list->size() == rank, "expected {} paddings, but got {}", rank, *list);
+  }
+}
+
+Dims window_positions(const Dims& input, const Window& window) {
+  require(input.size() == window.sizes.size(), "a window of {} does not suit the shape {}", window.sizes,
+          input);
+  const auto dilated = [](int64_t size, int64_t dilation) {
+    return size == 0 ? 0 : (size - 1) * dilation + 1;
+  };
+  Dims positions;
+  for (size_t i = 0; i < input.size(); ++i) {
+    const int64_t room = window.low[i] + dilated(input[i], window.input_dilations[i]) + window.high[i] -
+                         dilated(window.sizes[i], window.dilations[i]);
+    positions.push_back(room < 0 ? 0 : room / window.strides[i] + 1);
+  }
+  return positions;
+}
+
+std::string padding_attribute(const Window& window) {
+  std::vector<Dims> pairs;
+  pairs.reserve(window.low.size());
+  for (size_t i = 0; i < window.low.size(); ++i) pairs.push_back({window.low[i], window.high[i]});
+  return fmt::format("padding = dense<{}> : tensor<{}x2xi64>", pairs, pairs.size());
+}
+
+std::string axis_labels(const ConvolutionAxes& axes, const char* batch, const char* feature) {
+  std::vector<std::string> labels(axes.spatial.size() + 2);
+  labels.at(axes.batch) = batch;
+  labels.at(axes.feature) = feature;
+  for (size_t i = 0; i < axes.spatial.size(); ++i) labels.at(axes.spatial[i]) = fmt::to_string(i);
+  return fmt::format("[{}]", fmt::join(labels, ", "));
+}
+
+Dims gathered_dims(Value x, Value indices, const Dims& axes) {
+  require(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(axes) && std::ranges::is_sorted(axes),
+          "{} indices of shape {} cannot address the dimensions {}", indices.dtype(), indices.dims(), axes);
+  return join(pick(indices.dims(), range(0, indices.rank() - 1)), pick(x.dims(), other_axes(x.rank(), axes)));
+}
+
+}  // namespace
+
+Values reduce(const Values& inputs, const Values& identities, Dims axes, const Body& body) {
+  std::ranges::sort(axes);
+  const Dims kept = other_axes(inputs.at(0).rank(), axes);
+  require(std::ssize(kept) + std::ssize(axes) == inputs[0].rank(), "cannot reduce the shape {} over {}",
+          inputs[0].dims(), axes);
+  if (axes.empty()) return inputs;
+  return emit_reduction("stablehlo.reduce", inputs, identities, pick(inputs[0].dims(), kept),
+                        array_attribute("dimensions", axes), body);
+}
+
+Value reduce(Value x, Value identity, const Dims& axes, const Combiner& combine) {
+  return reduce(Values{x}, Values{identity}, axes, body_of(combine))[0];
+}
+
+// Spelled out for floats, since a plain maximum would also go to XNNPACK, which drops NaN.
+Value reduce_max(Value x, const Dims& axes) {
+  const auto larger = [](Value a, Value b) { return select((a > b) | is_nan(a), a, b); };
+  return reduce(x, lowest(x.dtype()), axes, is_float(x.dtype()) ? +larger : maximum);
+}
+
+Value reduce_min(Value x, const Dims& axes) {
+  const auto smaller = [](Value a, Value b) { return select((a < b) | is_nan(a), a, b); };
+  return reduce(x, highest(x.dtype()), axes, is_float(x.dtype()) ? +smaller : minimum);
+}
+
+Value reduce_any(Value x, const Dims& axes) {
+  return reduce(convert(x, DType::kBool), 0, axes, std::bit_or());
+}
+Value reduce_all(Value x, const Dims& axes) {
+  return reduce(convert(x, DType::kBool), 1, axes, std::bit_and());
+}
+
+void fault_if(Value bad, ErrorKind kind, std::string message) {
+  if (bad.numel() == 0) return;
+  Builder::current().faults().push_back({reduce_any(bad, range(0, bad.rank())), kind, std::move(message)});
+}
+
+Values reduce_window(const Values& inputs, const Values& identities, Window window, const Body& body) {
+  fill_defaults(window);
+  if (hides_channels_last(inputs.at(0))) {
+    for (Dims* list : {&window.sizes, &window.strides, &window.low, &window.high, &window.dilations,
+                       &window.input_dilations}) {
+      *list = entries_to_channels_last(*list);
+    }
+    Values values(inputs.size());
+    std::ranges::transform(inputs, values.begin(), to_channels_last);
+    values = reduce_window(values, identities, window, body);
+    std::ranges::transform(values, values.begin(), from_channels_last);
+    return values;
+  }
+  return emit_reduction(
+      "stablehlo.reduce_window", inputs, identities, window_positions(inputs.at(0).dims(), window),
+      fmt::format("{}, {}, {}, {}, {}", array_attribute("window_dimensions", window.sizes),
+                  array_attribute("window_strides", window.strides),
+                  array_attribute("base_dilations", window.input_dilations),
+                  array_attribute("window_dilations", window.dilations), padding_attribute(window)),
+      body);
+}
+
+Value reduce_window(Value x, Value identity, const Window& window, const Combiner& combine) {
+  return reduce_window(Values{x}, Values{identity}, window, body_of(combine))[0];
+}
+
+Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes) {
+  require(x.dtype() == y.dtype(), "expected both operands to have the same dtype, but got {} and {}",
+          x.dtype(), y.dtype());
+  require(pick(x.dims(), x_axes.contracting) == pick(y.dims(), y_axes.contracting) &&
+              pick(x.dims(), x_axes.batch) == pick(y.dims(), y_axes.batch),
+          "the shapes {} and {} cannot be multiplied", x.dims(), y.dims());
+  const auto free_dims = [](Value operand, const DotAxes& axes) {
+    return pick(operand.dims(), other_axes(operand.rank(), join(axes.contracting, axes.batch)));
+  };
+  return emit(
+      "stablehlo.dot_general", {x, y},
+      {x.dtype(), join(join(pick(x.dims(), x_axes.batch), free_dims(x, x_axes)), free_dims(y, y_axes))},
+      fmt::format("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {}, "
+                  "rhs_batching_dimensions = {}, lhs_contracting_dimensions = {}, "
+                  "rhs_contracting_dimensions = {}>, {}",
+                  x_axes.batch, y_axes.batch, x_axes.contracting, y_axes.contracting, precision_attribute()));
+}
+
+Value convolution(Value x, Value kernel, Convolution spec) {
+  require(x.dtype() == kernel.dtype(), "Input type ({}) and weight type ({}) should be the same", x.dtype(),
+          kernel.dtype());
+  require(x.rank() == kernel.rank() &&
+              x.size(spec.input.feature) == kernel.size(spec.kernel.feature) * spec.feature_groups,
+          "an input of shape {} does not suit a kernel of shape {}", x.dims(), kernel.dims());
+  Window& window = spec.window;
+  window.sizes = pick(kernel.dims(), spec.kernel.spatial);
+  fill_defaults(window);
+  const Dims in_order = join({x.size(spec.input.batch) / spec.batch_groups, kernel.size(spec.kernel.batch)},
+                             window_positions(pick(x.dims(), spec.input.spatial), window));
+  const Dims axes = join({spec.output.batch, spec.output.feature}, spec.output.spatial);
+  return emit(
+      "stablehlo.convolution", {x, kernel}, {x.dtype(), pick(in_order, inverse_permutation(axes))},
+      fmt::format("dimension_numbers = #stablehlo.conv<{}x{}->{}>, {}, {}, {}, {}, "
+                  "feature_group_count = {} : i64, batch_group_count = {} : i64, {}",
+                  axis_labels(spec.input, "b", "f"), axis_labels(spec.kernel, "o", "i"),
+                  axis_labels(spec.output, "b", "f"), array_attribute("window_strides", window.strides),
+                  padding_attribute(window), array_attribute("lhs_dilation", window.input_dilations),
+                  array_attribute("rhs_dilation", window.dilations), spec.feature_groups, spec.batch_groups,
+                  precision_attribute()));
+}
+
+Value gather(Value x, Value indices, const Dims& axes) {
+  const Type type{x.dtype(), gathered_dims(x, indices, axes)};
+  if (x.numel() == 0 || type.numel() == 0) return full(0, type);
+  Dims slice_sizes = x.dims();
+  for (const int64_t axis : axes) slice_sizes[axis] = 1;
+  const int64_t batch_rank = indices.rank() - 1;
+  return emit(
+      "stablehlo.gather", {x, indices}, type,
+      fmt::format("dimension_numbers = #stablehlo.gather<offset_dims = {}, collapsed_slice_dims = {}, "
+                  "start_index_map = {}, index_vector_dim = {}>, {}",
+                  range(batch_rank, type.rank()), axes, axes, batch_rank,
+                  array_attribute("slice_sizes", slice_sizes)));
+}
+
+Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
+  updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
+  if (x.numel() == 0 || updates.numel() == 0) return x;
+  const int64_t batch_rank = indices.rank() - 1;
+  return {
+      &Builder::current().add({.op = "stablehlo.scatter",
+                               .operands = {x, indices, updates},
+                               .types = {x.type()},
+                               .attributes = fmt::format(
+                                   "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {}, "
+                                   "inserted_window_dims = {}, scatter_dims_to_operand_dims = {}, "
+                                   "index_vector_dim = {}>",
+                                   range(batch_rank, updates.rank()), axes, axes, batch_rank),
+                               .regions = {region({x.dtype(), x.dtype()}, body_of(combine))}}),
+      0};
+}
+
+Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before) {
+  if (inputs.at(0).size(axis) <= 1) return inputs;
+  Node node{.op = "stablehlo.sort",
+            .operands = inputs,
+            .attributes = fmt::format("dimension = {} : i64, is_stable = true", axis)};
+  std::vector<DType> parameters;
+  for (const Value input : inputs) {
+    node.types.push_back(input.type());
+    parameters.insert(parameters.end(), 2, input.dtype());
+  }
+  node.regions = {region(parameters, body_of(comes_before))};
+  return results_of(Builder::current().add(std::move(node)));
+}
+
+Value random_bits(Value key, const Type& type) {
+  // The state is the key and a counter. Drawing a flat array makes the bits independent of the shape.
+  const Value state = pad_axis(reshape(convert(key, DType::kUInt64), {1}), 0, 0, 0, 1);
+  const Node& node =
+      Builder::current().add({.op = "stablehlo.rng_bit_generator",
+                              .operands = {state},
+                              .types = {state.type(), {type.dtype, {type.numel()}}},
+                              .attributes = "rng_algorithm = #stablehlo<rng_algorithm THREE_FRY>"});
+  return reshape(Value(&node, 1), type.dims);
+}
+
+}  // namespace lazuli::hlo

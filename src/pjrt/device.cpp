@@ -1,0 +1,92 @@
+#include "pjrt/device.h"
+
+#include <numeric>
+#include <utility>
+#include <vector>
+
+namespace lazuli::pjrt {
+
+Buffer::Buffer(Device& device, PJRT_Buffer* handle, int64_t bytes)
+    : device_(&device), handle_(handle), bytes_(bytes) {
+  device.count(bytes);
+}
+
+Buffer::~Buffer() {
+  if (handle_ == nullptr) return;
+  device_->count(-bytes_);
+  LAZULI_PJRT_RELEASE(device_->plugin(), Buffer_Destroy, .buffer = handle_);
+}
+
+void Buffer::swap(Buffer& other) noexcept {
+  std::swap(device_, other.device_);
+  std::swap(handle_, other.handle_);
+  std::swap(bytes_, other.bytes_);
+}
+
+std::shared_ptr<const Completion> Buffer::ready() const {
+  const Plugin& plugin = device_->plugin();
+  return plugin.watch(LAZULI_PJRT_CALL(plugin, Buffer_ReadyEvent, .buffer = handle_).event);
+}
+
+std::shared_ptr<const void> Buffer::contents() const {
+  const Plugin& plugin = device_->plugin();
+  if (LAZULI_PJRT_CALL(plugin, Buffer_IsOnCpu, .buffer = handle_).is_on_cpu) {
+    LAZULI_PJRT_CALL(plugin, Buffer_IncreaseExternalReferenceCount, .buffer = handle_);
+    const std::shared_ptr<PJRT_Buffer> pin(handle_, [&plugin](PJRT_Buffer* buffer) {
+      LAZULI_PJRT_RELEASE(plugin, Buffer_DecreaseExternalReferenceCount, .buffer = buffer);
+    });
+    return {
+        pin,
+        LAZULI_PJRT_CALL(plugin, Buffer_OpaqueDeviceMemoryDataPointer, .buffer = handle_).device_memory_ptr};
+  }
+  // Without a layout the copy would have the device's own, which need not be row-major.
+  std::vector<int64_t> minor_to_major(
+      LAZULI_PJRT_CALL(plugin, Buffer_Dimensions, .buffer = handle_).num_dims);
+  std::iota(minor_to_major.rbegin(), minor_to_major.rend(), 0);
+  PJRT_Buffer_MemoryLayout layout{.struct_size = PJRT_Buffer_MemoryLayout_STRUCT_SIZE,
+                                  .tiled = {.struct_size = PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE,
+                                            .minor_to_major = minor_to_major.data(),
+                                            .minor_to_major_size = minor_to_major.size()},
+                                  .type = PJRT_Buffer_MemoryLayout_Type_Tiled};
+  const auto copy = std::make_shared<std::vector<std::byte>>(bytes_);
+  const auto started = LAZULI_PJRT_CALL(plugin, Buffer_ToHostBuffer, .src = handle_, .host_layout = &layout,
+                                        .dst = copy->data(), .dst_size = copy->size());
+  // The callback keeps the destination alive, should the wait be interrupted.
+  const auto copied = plugin.watch(started.event, [copy] {});
+  copied->wait();
+  if (const auto& error = copied->error()) throw Error(*error);
+  return {copy, copy->data()};
+}
+
+std::string Device::kind() const {
+  auto* description = LAZULI_PJRT_CALL(plugin_, Device_GetDescription, .device = handle_).device_description;
+  const auto kind = LAZULI_PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
+  return {kind.device_kind, kind.device_kind_size};
+}
+
+Buffer Device::upload(std::span<const std::byte> data, PJRT_Buffer_Type type, std::span<const int64_t> dims) {
+  const auto made = LAZULI_PJRT_CALL(
+      plugin_, Client_BufferFromHostBuffer, .client = client_, .data = data.data(), .type = type,
+      .dims = dims.data(), .num_dims = dims.size(),
+      .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = handle_);
+  LAZULI_PJRT_RELEASE(plugin_, Event_Destroy, .event = made.done_with_host_buffer);
+  return {*this, made.buffer, std::ssize(data)};
+}
+
+std::optional<int64_t> Device::memory_limit() const {
+  try {
+    const auto stats = LAZULI_PJRT_CALL(plugin_, Device_MemoryStats, .device = handle_);
+    return stats.bytes_limit_is_set ? std::optional(stats.bytes_limit) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // The entry is optional.
+  }
+}
+
+void Device::count(int64_t bytes) {
+  const int64_t now = bytes_.fetch_add(bytes, std::memory_order_relaxed) + bytes;
+  int64_t peak = peak_bytes_.load(std::memory_order_relaxed);
+  while (now > peak && !peak_bytes_.compare_exchange_weak(peak, now, std::memory_order_relaxed)) {
+  }
+}
+
+}  // namespace lazuli::pjrt
