@@ -1,0 +1,17 @@
+// Keeps XLA from merging a recomputation with the work that it repeats, and from starting it early.
+#pragma once
+
+#include <span>
+
+#include "graph/cell.h"
+
+namespace lazuli::graph {
+
+// The cells, all on the recording's device, keep their values. But XLA no longer knows where those came
+// from, and uses none of them before it has computed them all and the result that was last recorded.
+void record_barrier(Device::Recording& recording, std::span<Cell* const> cells);
+
+// Such an op may be lowered with more operands than it was recorded with, and then has more results.
+bool is_barrier(const Op& op);
+
+}  // namespace lazuli::graph

@@ -1,0 +1,47 @@
+// The process's one PJRT client, with its devices and compiler. It starts at the first use of a device, never
+// at import, and is never destroyed, so tensors may be freed at any point of the exit.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+
+#include "graph/compiler.h"
+#include "graph/device.h"
+#include "pjrt/client.h"
+
+namespace lazuli::graph {
+
+class Runtime {
+ public:
+  // Starts the runtime if need be. A failure throws, and the next call tries again.
+  static Runtime& get();
+  static Runtime* if_started();
+
+  // From the settings, without starting anything.
+  static int64_t requested_device_count();
+
+  // Says where the plugin for a value of PJRT_DEVICE is. An empty path means that `package` is not installed.
+  static void register_plugin(const std::string& device_type, const std::string& path,
+                              const std::string& package);
+
+  const std::string& device_type() const { return device_type_; }
+  int device_count() const { return static_cast<int>(devices_.size()); }
+  Device& device(int64_t index);
+  std::deque<Device>& devices() { return devices_; }
+  Compiler& compiler() { return compiler_; }
+
+  // The most that one device can hold.
+  int64_t memory_limit() const { return memory_limit_; }
+
+ private:
+  explicit Runtime(std::string device_type);
+
+  std::string device_type_;
+  pjrt::Client client_;
+  int64_t memory_limit_;
+  Compiler compiler_;
+  std::deque<Device> devices_;
+};
+
+}  // namespace lazuli::graph
