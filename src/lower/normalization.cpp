@@ -1,0 +1,192 @@
+// Layer, batch and group normalisation. A 16-bit input may come with float32 parameters, and then the saved
+// statistics are float32 too.
+#include "lower/lowering.h"
+
+namespace lazuli::lower {
+namespace {
+
+struct Moments {
+  Value mean;
+  Value variance;
+};
+
+// In two passes: the mean of the squares would lose a small variance beside a large mean.
+Moments moments(Value x, const Dims& axes) {
+  const Value mean = mean_over(x, axes);
+  const Value centered = x - unreduce(mean, x.dims(), axes);
+  return {mean, mean_over(centered * centered, axes)};
+}
+
+Value standardized(Value x, Value mean, Value inverse_deviation, const Dims& axes) {
+  return (x - unreduce(mean, x.dims(), axes)) * unreduce(inverse_deviation, x.dims(), axes);
+}
+
+// The gradient through `standardized`, given the sums over `axes` of grad and of grad * standard.
+Value standardized_backward(Value grad, Value standard, Value grad_sum, Value product_sum, Value factor,
+                            const Dims& axes) {
+  const int64_t count = product(pick(grad.dims(), axes));
+  const auto spread = [&](Value reduced) { return unreduce(reduced, grad.dims(), axes); };
+  return (grad - spread(grad_sum / count) - standard * spread(product_sum / count)) * spread(factor);
+}
+
+// Weight and bias are each optional, and constant along `axes`.
+Value affine(Value x, Value weight, Value bias, const Dims& axes) {
+  if (weight.defined()) x = x * unreduce(widen(weight), x.dims(), axes);
+  return bias.defined() ? x + unreduce(widen(bias), x.dims(), axes) : x;
+}
+
+// The dtype that the parameters share, or the input's if there are none.
+DType parameter_dtype(Value x, const Values& parameters, const Dims& dims) {
+  std::optional<DType> shared;
+  for (const Value parameter : parameters) {
+    if (!parameter.defined()) continue;
+    require(parameter.dims() == dims, "expected parameters of shape {} for an input of shape {}, but got {}",
+            dims, x.dims(), parameter.dims());
+    require(parameter.dtype() == shared.value_or(parameter.dtype()) &&
+                (parameter.dtype() == x.dtype() || parameter.dtype() == widened(x.dtype())),
+            "mixed dtype: an input of {} cannot have a parameter of {}", x.dtype(), parameter.dtype());
+    shared = parameter.dtype();
+  }
+  return shared.value_or(only_float(x).dtype());
+}
+
+// Drops the gradients that nobody wants, and gives the others their dtypes.
+Values gradients(const Values& grads, const Dims& wanted, DType input, DType parameters) {
+  Values kept(3);
+  for (size_t i = 0; i < 3; ++i) {
+    if (wanted[i] != 0) kept[i] = convert(grads[i], i == 0 ? input : parameters);
+  }
+  return kept;
+}
+
+// Layer normalisation as rows, which gives XLA's reductions their simplest form.
+Value as_rows(Value x, const Dims& normalized) {
+  const int64_t leading = x.rank() - std::ssize(normalized);
+  require(!normalized.empty() && leading >= 0 && pick(x.dims(), range(leading, x.rank())) == normalized,
+          "Given normalized_shape={}, expected an input whose shape ends with it, but got input of size{}",
+          normalized, x.dims());
+  return reshape(widen(x), {product(pick(x.dims(), range(0, leading))), product(normalized)});
+}
+
+Values native_layer_norm(Value x, const Dims& normalized, Value weight, Value bias, double eps) {
+  const Value rows = as_rows(only_float(x), normalized);
+  const DType saved = parameter_dtype(x, {weight, bias}, normalized);
+  const auto [mean, variance] = moments(rows, {1});
+  const Value rstd = rsqrt(variance + eps);
+  const Value y = affine(standardized(rows, mean, rstd, {1}), weight, bias, {0});
+  const Dims kept = ones_at(x.dims(), range(x.rank() - std::ssize(normalized), x.rank()));
+  return {reshape(convert(y, x.dtype()), x.dims()), reshape(convert(mean, saved), kept),
+          reshape(convert(rstd, saved), kept)};
+}
+LOWER(native_layer_norm, Strides::kContiguous);
+
+Values native_layer_norm_backward(Value grad, Value x, const Dims& normalized, Value mean, Value rstd,
+                                  Value weight, const std::optional<Type>& bias, const Dims& wanted) {
+  const Value rows = as_rows(grad, normalized);
+  const Value standard = standardized(as_rows(x, normalized), widen(mean), widen(rstd), {1});
+  const Value scaled = affine(rows, weight, {}, {0});
+  const Value x_grad = standardized_backward(scaled, standard, reduce_sum(scaled, {1}),
+                                             reduce_sum(scaled * standard, {1}), widen(rstd), {1});
+  const DType parameters = weight.defined() ? weight.dtype() : bias.value_or(x.type()).dtype;
+  return gradients({reshape(x_grad, x.dims()), reshape(reduce_sum(rows * standard, {0}), normalized),
+                    reshape(reduce_sum(rows, {0}), normalized)},
+                   wanted, x.dtype(), parameters);
+}
+LOWER(native_layer_norm_backward, Strides::kContiguous);
+
+void update_running(Value& running, Value observed, Value momentum) {
+  if (running.defined())
+    running = convert(momentum * observed + (1 - momentum) * widen(running), running.dtype());
+}
+
+Values native_batch_norm(Value x, Value weight, Value bias, Value& running_mean, Value& running_var,
+                         bool training, Scalar momentum, double eps) {
+  require(x.rank() >= 2, "expected an input of at least 2 dimensions, but got the shape {}", x.dims());
+  require(running_mean.defined() == running_var.defined(), ErrorKind::kValue,
+          "running_mean and running_var must either both be None or neither be None");
+  const DType saved = parameter_dtype(x, {weight, bias, running_mean, running_var}, {x.size(1)});
+  const Dims axes = other_axes(x.rank(), {1});
+  const auto [mean, variance] =
+      training ? moments(widen(x), axes) : Moments{widen(running_mean), widen(running_var)};
+  const Value rstd = rsqrt(variance + eps);
+  const Value y = convert(affine(standardized(widen(x), mean, rstd, axes), weight, bias, axes), x.dtype());
+  if (!training) return {y, full(0, {saved, {0}}), full(0, {saved, {0}})};
+  const auto count = static_cast<double>(product(pick(x.dims(), axes)));
+  require(count > 0, "input tensor must have at least one element, but got input_sizes = {}", x.dims());
+  update_running(running_mean, mean, momentum);
+  update_running(running_var, variance * (count / (count - 1)), momentum);
+  return {y, convert(mean, saved), convert(rstd, saved)};
+}
+LOWER(native_batch_norm, Strides::kAnyInputFormat);
+LOWER_AS("_native_batch_norm_legit", native_batch_norm, Strides::kAnyInputFormat);
+
+Values batch_norm_without_stats(Value x, Value weight, Value bias, bool training, Scalar momentum,
+                                double eps) {
+  Value none;
+  return native_batch_norm(x, weight, bias, none, none, training, momentum, eps);
+}
+LOWER_AS("_native_batch_norm_legit", batch_norm_without_stats, Strides::kAnyInputFormat);
+
+Values native_batch_norm_backward(Value grad, Value x, Value weight, Value running_mean, Value running_var,
+                                  Value saved_mean, Value saved_rstd, bool training, double eps,
+                                  const Dims& wanted) {
+  const Dims axes = other_axes(x.rank(), {1});
+  const Value mean = training ? saved_mean : running_mean;
+  const Value rstd = training ? widen(saved_rstd) : rsqrt(widen(running_var) + eps);
+  const Value standard = standardized(widen(x), widen(mean), rstd, axes);
+  grad = widen(grad);
+  const Value bias_grad = reduce_sum(grad, axes), weight_grad = reduce_sum(grad * standard, axes);
+  const Value factor = weight.defined() ? rstd * widen(weight) : rstd;
+  const Value x_grad = training ? standardized_backward(grad, standard, bias_grad, weight_grad, factor, axes)
+                                : grad * unreduce(factor, x.dims(), axes);
+  return gradients({x_grad, weight_grad, bias_grad}, wanted, x.dtype(),
+                   (weight.defined() ? weight : mean).dtype());
+}
+LOWER(native_batch_norm_backward, Strides::kAnyInputFormat);
+
+// The last result is cuDNN's workspace.
+Values batch_norm_with_update(Value x, Value weight, Value bias, Value& running_mean, Value& running_var,
+                              Scalar momentum, double eps) {
+  Values results = native_batch_norm(x, weight, bias, running_mean, running_var, true, momentum, eps);
+  results.push_back(full(0, {DType::kUInt8, {0}}));
+  return results;
+}
+LOWER_AS("_batch_norm_with_update", batch_norm_with_update, Strides::kAnyInputFormat);
+
+// Batch, group, channel within the group, position.
+Value as_groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t groups) {
+  require(groups > 0 && channels % groups == 0,
+          "Expected number of channels in input to be divisible by "
+          "num_groups, but got input of shape {} and num_groups={}",
+          x.dims(), groups);
+  return reshape(widen(only_float(x)), {batch, groups, channels / groups, positions});
+}
+
+Values native_group_norm(Value x, Value weight, Value bias, int64_t batch, int64_t channels,
+                         int64_t positions, int64_t groups, double eps) {
+  const Value grouped = as_groups(x, batch, channels, positions, groups);
+  const DType saved = parameter_dtype(x, {weight, bias}, {channels});
+  const auto [mean, variance] = moments(grouped, {2, 3});
+  const Value rstd = rsqrt(variance + eps);
+  const Value y = affine(standardized(grouped, mean, rstd, {2, 3}), weight, bias, {0, 3});
+  return {reshape(convert(y, x.dtype()), x.dims()), convert(mean, saved), convert(rstd, saved)};
+}
+LOWER(native_group_norm, Strides::kAnyInputFormat);
+
+Values native_group_norm_backward(Value grad, Value x, Value mean, Value rstd, Value weight, int64_t batch,
+                                  int64_t channels, int64_t positions, int64_t groups, const Dims& wanted) {
+  const Dims axes{2, 3};
+  grad = as_groups(grad, batch, channels, positions, groups);
+  const Value standard =
+      standardized(as_groups(x, batch, channels, positions, groups), widen(mean), widen(rstd), axes);
+  const Value scaled = affine(grad, weight, {}, {0, 3});
+  const Value x_grad = standardized_backward(scaled, standard, reduce_sum(scaled, axes),
+                                             reduce_sum(scaled * standard, axes), widen(rstd), axes);
+  return gradients({reshape(x_grad, x.dims()), flatten(reduce_sum(grad * standard, {0, 3})),
+                    flatten(reduce_sum(grad, {0, 3}))},
+                   wanted, x.dtype(), mean.dtype());
+}
+LOWER(native_group_norm_backward, Strides::kAnyInputFormat);
+
+}  // namespace
+}  // namespace lazuli::lower

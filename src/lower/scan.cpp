@@ -1,0 +1,54 @@
+// Running sums, products and extremes.
+#include "lower/scan.h"
+
+#include "lower/lowering.h"
+#include "lower/reduction.h"
+#include "lower/transcendental.h"
+
+namespace lazuli::lower {
+namespace {
+
+// XLA recognises a window of this form, and gives it linear cost.
+Value scan(Value x, int64_t dim, Value identity, const Combiner& combine) {
+  const int64_t axis = wrap_axis(dim, x.rank());
+  if (x.rank() == 0 || x.numel() == 0) return x;
+  Window window{.sizes = Dims(x.rank(), 1), .low = Dims(x.rank(), 0)};
+  window.sizes[axis] = x.size(axis);
+  window.low[axis] = x.size(axis) - 1;
+  return convert(reduce_window(widen(x), identity, window, combine), x.dtype());
+}
+
+Value cumsum(Value x, int64_t dim, std::optional<DType> dtype) {
+  return running_sum(accumulated(x, dtype), dim);
+}
+LOWER(cumsum, Strides::kContiguous);
+
+Value cumprod(Value x, int64_t dim, std::optional<DType> dtype) {
+  return scan(accumulated(x, dtype), dim, 1, std::multiplies());
+}
+LOWER(cumprod, Strides::kContiguous);
+
+// In float64 as on the CPU: the gradient exponentiates the result, and with it every rounding error.
+Value logcumsumexp(Value x, int64_t dim) {
+  if (is_complex(x.dtype())) throw Unsupported();
+  return convert(scan(convert(only_float(x), DType::kFloat64), dim, lowest(DType::kFloat64), logaddexp),
+                 x.dtype());
+}
+LOWER_AS("_logcumsumexp", logcumsumexp, Strides::kContiguous);
+
+// Of equal extremes the last counts.
+template <Value (*kExtreme)(Value, Value), Value (*kWorst)(DType)>
+Values running_extreme(Value x, int64_t dim) {
+  const Value values = scan(x, dim, kWorst(x.dtype()), kExtreme);
+  if (x.rank() == 0) return {values, constant(int64_t{0}, DType::kInt64)};
+  const Value own = iota({DType::kInt64, x.dims()}, wrap_axis(dim, x.rank()));
+  return {values, scan(select((x == values) | is_nan(x), own, 0), dim, 0, maximum)};
+}
+LOWER_AS("cummax", running_extreme<maximum, lowest>, Strides::kContiguous);
+LOWER_AS("cummin", running_extreme<minimum, highest>, Strides::kContiguous);
+
+}  // namespace
+
+Value running_sum(Value x, int64_t dim) { return scan(x, dim, 0, std::plus()); }
+
+}  // namespace lazuli::lower

@@ -1,0 +1,56 @@
+// Softmax, its logarithm, and their gradients.
+#include "lower/lowering.h"
+
+namespace lazuli::lower {
+namespace {
+
+Value sum_along(Value x, const Dims& axes) { return unreduce(reduce_sum(x, axes), x.dims(), axes); }
+
+// It may miss a NaN, which is faster, and harmless because the NaN spreads through the sum that follows.
+Value peak(Value x, const Dims& axes) { return reduce(x, lowest(x.dtype()), axes, maximum); }
+
+Value softmax_of(Value x, const Dims& axes) {
+  const Value powers = exp(x - unreduce(peak(x, axes), x.dims(), axes));
+  return powers * unreduce(1 / reduce_sum(powers, axes), x.dims(), axes);
+}
+
+Value log_softmax_of(Value x, const Dims& axes) {
+  const Value shifted = x - unreduce(peak(x, axes), x.dims(), axes);
+  return shifted - unreduce(log(reduce_sum(exp(shifted), axes)), x.dims(), axes);
+}
+
+template <auto kFunction>
+Value forward(Value x, int64_t dim, bool half_to_float) {
+  const Value y = kFunction(widen(only_float(x)), wrap_axes({dim}, x.rank()));
+  return half_to_float ? y : convert(y, x.dtype());
+}
+LOWER_AS("_softmax", forward<softmax_of>, Strides::kContiguous);
+LOWER_AS("_log_softmax", forward<log_softmax_of>, Strides::kContiguous);
+
+// Attention's softmax, in which a row that is masked out entirely gives zeros rather than NaN.
+Value safe_softmax(Value x, int64_t dim, std::optional<DType> dtype) {
+  const DType result = dtype.value_or(x.dtype());
+  const Dims axes = wrap_axes({dim}, x.rank());
+  x = widen(only_float(convert(x, result)));
+  const Value top = peak(x, axes);
+  const Value powers = exp(x - unreduce(select(top == lowest(x.dtype()), 0, top), x.dims(), axes));
+  const Value total = reduce_sum(powers, axes);
+  return convert(powers * unreduce(select(total == 0, 0, 1 / total), x.dims(), axes), result);
+}
+LOWER_AS("_safe_softmax", safe_softmax, Strides::kContiguous);
+
+Value softmax_backward(Value grad, Value y, int64_t dim, DType input_dtype) {
+  grad = widen(grad);
+  y = widen(y);
+  return convert(y * (grad - sum_along(grad * y, wrap_axes({dim}, y.rank()))), input_dtype);
+}
+LOWER_AS("_softmax_backward_data", softmax_backward, Strides::kContiguous);
+
+Value log_softmax_backward(Value grad, Value y, int64_t dim, DType input_dtype) {
+  grad = widen(grad);
+  return convert(grad - exp(widen(y)) * sum_along(grad, wrap_axes({dim}, y.rank())), input_dtype);
+}
+LOWER_AS("_log_softmax_backward_data", log_softmax_backward, Strides::kContiguous);
+
+}  // namespace
+}  // namespace lazuli::lower
