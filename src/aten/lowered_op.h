@@ -1,0 +1,58 @@
+// A lowering with one call's attributes and types, as the tape holds it. It keeps nothing of PyTorch's, so
+// that it can be lowered on the compiler's thread.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/op.h"
+#include "lower/registry.h"
+
+namespace lazuli::aten {
+
+class LoweredOp final : public graph::Op {
+ public:
+  // Where one value of an argument comes from.
+  struct Source {
+    enum class From : uint8_t { kNowhere, kOperand, kScalars, kConstant };
+
+    From from = From::kNowhere;
+    hlo::DType dtype = hlo::DType::kInt64;
+    bool weak = false;
+    hlo::Number constant;
+  };
+
+  // An attribute, or else the sources of a value or of a list's elements.
+  struct Input {
+    lower::Argument attribute;
+    std::vector<Source> sources;
+  };
+
+  // Runs the lowering once on a scratch builder. That checks the call, and fills in `result_types`: the
+  // defined results, and then the new values of the operands that it changed.
+  void infer();
+
+  hlo::Values lower(const hlo::Values& operands, const hlo::Values& scalars) const override;
+
+  const lower::Lowering* lowering = nullptr;
+  std::vector<Input> inputs;
+  std::optional<hlo::DType> common_dtype;
+  // The dtypes of the tensors that take the results, if the call has such.
+  std::vector<hlo::DType> destination_dtypes;
+
+  // Found by `infer`. A result's type is the one that it had before it was cast for its destination.
+  std::vector<std::optional<hlo::Type>> natural_results;
+  std::vector<size_t> changed_operands;
+
+ private:
+  struct Outcome {
+    hlo::Values results;
+    hlo::Values operands;  // As the lowering left them.
+  };
+
+  Outcome run(const hlo::Values& operands, const hlo::Values& scalars) const;
+  hlo::Values collect(const Outcome& outcome) const;
+  hlo::DType computing_dtype() const;
+};
+
+}  // namespace lazuli::aten

@@ -1,0 +1,12 @@
+#include "bindings/topics.h"
+
+PYBIND11_MODULE(_XLAC, module) {
+  using namespace lazuli::bindings;
+  bind_interpreter(module);
+  bind_runtime(module);
+  bind_metrics(module);
+  bind_tensors(module);
+  bind_operators(module);
+  bind_collectives(module);
+  bind_gloo(module);
+}

@@ -1,0 +1,81 @@
+// Tensors, storages and generators.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <vector>
+
+#include "aten/generator.h"
+#include "aten/tensor.h"
+#include "bindings/topics.h"
+#include "graph/barrier.h"
+#include "hlo/precision.h"
+
+namespace lazuli::bindings {
+namespace {
+
+void optimization_barrier(const std::vector<at::Tensor>& tensors) {
+  std::map<graph::Device*, std::vector<graph::Cell*>> by_device;
+  for (const at::Tensor& tensor : tensors) {
+    graph::Cell& cell = aten::cell_of(tensor);
+    by_device[&cell.device()].push_back(&cell);
+  }
+  for (const auto& [device, cells] : by_device) {
+    graph::Device::Recording recording(*device);
+    graph::record_barrier(recording, cells);
+  }
+}
+
+graph::Cell::Contents contents_of(const at::Tensor& tensor) {
+  graph::Cell& cell = aten::cell_of(tensor);
+  graph::Device::Recording recording(cell.device());
+  return cell.contents(recording);
+}
+
+// Afterwards the tensors that were not written have their old values again, so that they do not become
+// outputs of the program, to be lost if it fails.
+py::object call_behind_barrier(const std::vector<at::Tensor>& tensors, const py::function& function) {
+  std::vector<graph::Cell::Contents> before, behind;
+  std::ranges::transform(tensors, std::back_inserter(before), contents_of);
+  optimization_barrier(tensors);
+  std::ranges::transform(tensors, std::back_inserter(behind), contents_of);
+  const auto restore = c10::make_scope_exit([&] {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (!aten::has_cell(tensors[i])) continue;
+      graph::Cell& cell = aten::cell_of(tensors[i]);
+      graph::Device::Recording recording(cell.device());
+      if (cell.contents(recording).datum == behind[i].datum) cell.replace(recording, before[i]);
+    }
+  });
+  return function();
+}
+
+int exchange_thread_device(c10::DeviceIndex index) {
+  return c10::impl::getDeviceGuardImpl(c10::kXLA)->exchangeDevice({c10::kXLA, index}).index();
+}
+
+}  // namespace
+
+void bind_tensors(py::module_& module) {
+  module.def("default_generator", [](c10::DeviceIndex index) { return aten::default_generator(index); });
+  module.def("seed_default_generators", aten::seed_default_generators);
+  module.def("generator_state", aten::state_of);
+  module.def("exchange_thread_device", exchange_thread_device);
+  module.def("optimization_barrier", optimization_barrier);
+  module.def("call_behind_barrier", call_behind_barrier);
+  module.def("has_cell", [](const at::Tensor& tensor) { return aten::has_cell(tensor); });
+  module.def("resize_storage", [](py::handle storage, int64_t bytes) {
+    aten::resize_storage(torch::createStorage(storage.ptr()), bytes);
+  });
+  module.def("matmul_precision", [] { return static_cast<int>(hlo::requested_precision()); });
+  module.def("set_matmul_precision",
+             [](int level) { hlo::request_precision(static_cast<hlo::Precision>(level)); });
+  // Libraries use this in place of a storage's address, to find shared weights.
+  module.def("_xla_get_tensor_id", [](const at::Tensor& tensor) { return aten::cell_of(tensor).address(); });
+}
+
+}  // namespace lazuli::bindings
