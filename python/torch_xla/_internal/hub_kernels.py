@@ -1,0 +1,45 @@
+"""Adds `xla` to the devices that Hugging Face's `kernels` package knows.
+
+Transformers asks it for native kernels whenever a pretrained model changes between `train()` and `eval()`, and it
+raises for a device that is not on its list. For one that is, but has no kernels, it keeps the model's own code.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+
+def install() -> None:
+    for name, module in list(sys.modules.items()):
+        if _holds_the_list(name):
+            _accept_xla(module)
+    sys.meta_path.insert(0, _Finder())
+
+
+def _holds_the_list(module_name: str) -> bool:
+    return module_name.startswith("kernels.") and module_name.endswith(".kernelize")
+
+
+def _accept_xla(module: ModuleType) -> None:
+    if validate := vars(module).get("_validate_device_type"):
+        vars(module)["_validate_device_type"] = lambda device: None if device == "xla" else validate(device)
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _accept_xla(module)
+
+
+class _Finder:
+    """For a later import. Importing the package ourselves would cost every user a second."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if _holds_the_list(name) else None
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec

@@ -1,0 +1,116 @@
+"""Decompositions that PyTorch's table lacks, or has in a form that differs from the kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Indices = Sequence[Tensor | None]
+
+TABLE: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def _decomposes(*ops: OpOverload) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        TABLE.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_decomposes(aten.equal.default)
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if first.device != second.device:
+        raise RuntimeError(
+            f"equal: expected tensors on one device, but got {first.device} and {second.device}"
+        )
+    return first.shape == second.shape and bool((first == second).all())
+
+
+@_decomposes(aten._assert_async.default, aten._assert_async.msg)
+def _assert(condition: Tensor, message: str = "") -> None:
+    if not condition:
+        raise RuntimeError(message or "Expected Tensor with single nonzero value, but got zero")
+
+
+def _masks_as_positions(x: Tensor, indices: Indices) -> Indices:
+    """Only the masks go to the CPU, as `nonzero`, and the indexed tensor stays on the device."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            positions.append(index)
+        elif index.shape == x.shape[len(positions) : len(positions) + index.dim()]:
+            positions += index.nonzero().unbind(1)
+        else:
+            raise IndexError(
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                f"{list(x.shape)} at index {len(positions)}"
+            )
+    return positions
+
+
+def _has_0d_mask(indices: Indices) -> bool:
+    return any(i is not None and i.dtype in (torch.bool, torch.uint8) and i.dim() == 0 for i in indices)
+
+
+@_decomposes(aten.index.Tensor)
+def _index(x: Tensor, indices: Indices) -> Any:
+    return NotImplemented if _has_0d_mask(indices) else aten.index(x, _masks_as_positions(x, indices))
+
+
+@_decomposes(aten._index_put_impl_.default)
+def _index_put(x: Tensor, indices: Indices, *args: Any) -> Any:
+    if _has_0d_mask(indices):
+        return NotImplemented
+    return aten._index_put_impl_(x, _masks_as_positions(x, indices), *args)
+
+
+@_decomposes(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """As PyTorch's kernels do, it gives up on tensors with gaps."""
+    starts, ends = zip(*((x.data_ptr(), x.data_ptr() + x.nbytes) for x in (first, second)), strict=True)
+    return first.is_contiguous() and second.is_contiguous() and max(starts) < min(ends)
+
+
+@_decomposes(aten.masked_select.out)
+def _masked_select_out(x: Tensor, mask: Tensor, *, out: Tensor) -> Tensor:
+    if _overlap(out, x) or _overlap(out, mask):
+        raise RuntimeError("masked_select: unsupported operation: out shares memory with an input")
+    if out.dtype != x.dtype:
+        raise RuntimeError(f"masked_select: expected out to have dtype {x.dtype}, but got {out.dtype}")
+    return torch.cat([_masked_select(x, mask)], out=out)
+
+
+@_decomposes(aten.linspace.out)
+def _linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Any:
+    if not (out.is_floating_point() or out.is_complex()):
+        # The kernels make the ends integers before they step between them.
+        start, end = (int(x) if isinstance(x, float) else x for x in (start, end))
+    return decomposition_table[aten.linspace.out](start, end, steps, out=out)
+
+
+@_decomposes(aten.addbmm.default)
+def _addbmm(addend: Tensor, first: Tensor, second: Tensor, **factors: Any) -> Tensor:
+    if first.dim() != 3 or second.dim() != 3 or first.shape[::2] != second.shape[:2]:
+        raise RuntimeError(
+            f"addbmm: batches of shapes {list(first.shape)} and {list(second.shape)} cannot be multiplied"
+        )
+    return torch.addmm(addend, first.transpose(0, 1).flatten(1), second.flatten(0, 1), **factors)
+
+
+@_decomposes(aten._int_mm.default)
+def _int_mm(first: Tensor, second: Tensor) -> Tensor:
+    return first.int() @ second.int()

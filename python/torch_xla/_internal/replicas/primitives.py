@@ -1,0 +1,121 @@
+"""The extension's collectives, on lists of tensors and along their first dimension. See src/hlo/collective.h.
+
+On xla tensors they are recorded; on CPU tensors they run at once. None is differentiable.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torch_xla import _XLAC
+from torch_xla._internal.replicas import world
+
+Groups = Sequence[Sequence[int]] | None
+
+# In the order of the extension's enum.
+REDUCTIONS = ("sum", "mul", "min", "max", "and", "or", "xor")
+
+OTHER_END = -1
+_MAX_CHANNEL = 2**30 - 2
+
+
+class _Kind(enum.IntEnum):
+    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, PERMUTE, SEND, RECEIVE = range(8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The ranks that this one works with, and the groups that do the same beside them."""
+
+    members: list[int]
+    others: list[list[int]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, groups: Groups) -> "Group":
+        """All ranks, if there are no groups."""
+        own = world.place()
+        lists = [[int(rank) for rank in group] for group in groups or [range(own.size)]]
+        ranks = [rank for group in lists for rank in group]
+        if len(set(ranks)) != len(ranks) or not set(ranks) <= set(range(own.size)):
+            raise ValueError(
+                f"the groups {lists} must name each of the ranks 0 to {own.size - 1} at most once"
+            )
+        if own.rank not in ranks:
+            raise ValueError(f"rank {own.rank} is in none of the groups {lists}")
+        members = next(group for group in lists if own.rank in group)
+        return cls(members, [group for group in lists if group is not members])
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def position(self) -> int:
+        return self.members.index(world.place().rank)
+
+    def all_reduce(self, tensors: Sequence[Tensor], reduction: str) -> list[Tensor]:
+        return self._run(_Kind.ALL_REDUCE, tensors, reduction=reduction)
+
+    def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._run(_Kind.ALL_GATHER, tensors)
+
+    def reduce_scatter(self, tensors: Sequence[Tensor], reduction: str) -> list[Tensor]:
+        return self._run(_Kind.REDUCE_SCATTER, tensors, reduction=reduction)
+
+    def all_to_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._run(_Kind.ALL_TO_ALL, tensors)
+
+    def broadcast(self, tensors: Sequence[Tensor], root_position: int) -> list[Tensor]:
+        if not 0 <= root_position < self.size:
+            raise ValueError(f"broadcast: a group of {self.size} has no rank {root_position}")
+        return self._run(_Kind.BROADCAST, tensors, root=root_position)
+
+    def permute(self, tensors: Sequence[Tensor], pairs: Sequence[Sequence[int]]) -> list[Tensor]:
+        lists = sorted([int(source), int(target)] for source, target in pairs)
+        for ends in zip(*lists, strict=True):
+            if len(set(ends)) != len(ends) or not set(ends) <= set(self.members):
+                raise ValueError(
+                    f"collective_permute: in {lists}, each of the ranks {self.members} "
+                    "may be a source once and a target once"
+                )
+        return self._run(_Kind.PERMUTE, tensors, pairs=lists)
+
+    def send(self, tensors: Sequence[Tensor], target: int, channel: int) -> None:
+        self._run(_Kind.SEND, tensors, pairs=[[self._own_end(target, channel), target]], channel=channel)
+
+    def receive(self, like: Sequence[Tensor], source: int, channel: int) -> list[Tensor]:
+        return self._run(
+            _Kind.RECEIVE, like, pairs=[[source, self._own_end(source, channel)]], channel=channel
+        )
+
+    def _own_end(self, peer: int, channel: int) -> int:
+        rank = world.place().rank
+        if self.size == 1 or peer == rank or peer not in (OTHER_END, *self.members):
+            raise ValueError(
+                f"rank {rank} can only send to and receive from the others of the ranks {self.members}"
+            )
+        if not 0 <= channel <= _MAX_CHANNEL:
+            raise ValueError(f"a channel or tag must be from 0 to {_MAX_CHANNEL}, but got {channel}")
+        return rank
+
+    def _run(
+        self,
+        kind: _Kind,
+        tensors: Sequence[Tensor],
+        reduction: str = "sum",
+        root: int = 0,
+        pairs: Sequence[Sequence[int]] = (),
+        channel: int = 0,
+    ) -> list[Tensor]:
+        if reduction not in REDUCTIONS:
+            raise ValueError(
+                f"{kind.name.lower()}: expected one of {', '.join(REDUCTIONS)}, but got {reduction!r}"
+            )
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{kind.name.lower()}: expected tensors, but got a {type(tensor).__name__}")
+        world.ensure_connected()
+        groups = [self.members, *self.others]
+        return _XLAC.collective(kind, tensors, groups, REDUCTIONS.index(reduction), root, pairs, channel)

@@ -1,0 +1,169 @@
+"""This process's place among the replicas, and its connection to the others."""
+
+import atexit
+import dataclasses
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from torch_xla import _XLAC
+
+_DEFAULT_TIMEOUT_SECONDS = 1800
+_LONGEST_TIMEOUT_SECONDS = 365 * 86400
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Connection:
+    place: Place
+    store: Store
+
+
+_connection: _Connection | None = None
+_connecting = threading.Lock()
+_chosen_timeout: timedelta | None = None
+
+
+def place() -> Place:
+    """From torchrun's variables, which our own launcher sets too. Connects nothing."""
+    if _connection is not None:
+        return _connection.place
+    size = _number("WORLD_SIZE", 1) if "RANK" in os.environ else 1
+    return Place() if size == 1 else _place_of(_number("RANK", 0), size)
+
+
+def _place_of(rank: int, size: int) -> Place:
+    if not 0 <= rank < size:
+        raise ValueError(f"RANK must be at least 0 and below WORLD_SIZE, but they are {rank} and {size}")
+    local_size = max(1, _number("LOCAL_WORLD_SIZE", size))
+    local_rank, host = _number("LOCAL_RANK", rank % local_size), _number("GROUP_RANK", rank // local_size)
+    return Place(rank, size, local_rank, local_size, host)
+
+
+def _number(variable: str, default: int) -> int:
+    try:
+        return int(os.environ.get(variable) or default)
+    except ValueError:
+        raise ValueError(f"{variable} must be a whole number, but is {os.environ[variable]!r}") from None
+
+
+def timeout() -> timedelta:
+    """How long a peer may keep this rank waiting."""
+    text = os.environ.get("LAZULI_COLLECTIVE_TIMEOUT")
+    if not text:
+        return _chosen_timeout or timedelta(seconds=_DEFAULT_TIMEOUT_SECONDS)
+    try:
+        if 0.001 <= float(text) <= _LONGEST_TIMEOUT_SECONDS:
+            return timedelta(seconds=float(text))
+    except ValueError:
+        pass
+    raise ValueError(f"LAZULI_COLLECTIVE_TIMEOUT must be a positive number of seconds, but is {text!r}")
+
+
+def choose_timeout(chosen: timedelta) -> None:
+    """The variable still has the last word, since it is what the person who runs the job can reach."""
+    global _chosen_timeout
+    _chosen_timeout = chosen
+
+
+def store() -> Store:
+    """Connects if need be."""
+    ensure_connected()
+    return HashStore() if _connection is None else _connection.store
+
+
+def ensure_connected() -> None:
+    if _connection is None and (own := place()).size > 1:
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise RuntimeError(
+                f"WORLD_SIZE is {own.size}, but MASTER_ADDR and MASTER_PORT do not say where to meet"
+            )
+        shared, _, _ = next(rendezvous("env://", own.rank, own.size, timeout=timeout()))
+        connect(shared, own.rank, own.size)
+    _XLAC.set_collective_timeout(timeout() // timedelta(milliseconds=1))
+
+
+def connect(shared: Store, rank: int, size: int, address: str | None = None) -> None:
+    """Waits for every rank. Gloo listens on `address`, by default the one that leads to the master."""
+    global _connection
+    with _connecting:
+        if _connection is not None or size == 1:
+            if (rank, size) != (place().rank, place().size):
+                raise ValueError(
+                    f"this process is rank {place().rank} of {place().size}, not {rank} of {size}"
+                )
+            return
+        shared = PrefixStore(f"lazuli/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+        _call_the_roll(shared, rank, size)
+        _XLAC.connect(_open_gloo(PrefixStore("gloo", shared), rank, size, address), shared)
+        _connection = _Connection(_place_of(rank, size), shared)
+        atexit.register(_finish_at_exit)
+
+
+def _call_the_roll(shared: Store, rank: int, size: int) -> None:
+    """Gloo would wait too, but deaf to Ctrl-C, and without saying for whom."""
+    shared.set(f"present/{rank}", "")
+    limit = timeout().total_seconds()
+    deadline, absent = time.monotonic() + limit, list(range(size))
+    while absent := [peer for peer in absent if not shared.check([f"present/{peer}"])]:
+        if time.monotonic() > deadline:
+            names = ", ".join(f"rank {peer}" for peer in absent)
+            raise RuntimeError(f"{names} did not join within {limit:g} s (LAZULI_COLLECTIVE_TIMEOUT)")
+        time.sleep(0.02)
+
+
+def _open_gloo(shared: Store, rank: int, size: int, address: str | None) -> dist.ProcessGroupGloo:
+    gloo = dist.ProcessGroupGloo
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    options = gloo._Options()  # type: ignore[attr-defined]
+    if interface and address is None:
+        options._devices = [gloo.create_device(interface=interface)]
+    else:
+        options._devices = [gloo.create_device(hostname=address or _address_toward_master())]
+    options._timeout, options._threads = timeout(), 1
+    return gloo(shared, rank, size, options)
+
+
+def _address_toward_master() -> str:
+    """A host's own name often resolves to loopback, which other hosts cannot reach."""
+    master = os.environ.get("MASTER_ADDR", "127.0.0.1")
+    family, kind, _, _, destination = min(socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)  # Picks a route, and sends nothing.
+        return str(probe.getsockname()[0])
+
+
+def _finish_at_exit() -> None:
+    """Peers may be waiting for collectives that this rank recorded and never needed."""
+    if hasattr(sys, "last_value"):  # An uncaught exception: the peers should learn of it at once.
+        return
+    try:
+        _XLAC.finish_collectives()
+    except Exception:
+        traceback.print_exc()
+        leave(1)
+
+
+def leave(status: int) -> None:
+    """Ends the process now, whatever its threads are waiting for."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,31 @@
+"""Settings of the XLA backend, in the manner of `torch.backends`."""
+
+from typing import Literal, get_args
+
+from torch_xla import _XLAC
+
+__all__ = ["get_mat_mul_precision", "set_mat_mul_precision"]
+
+_Precision = Literal["default", "high", "highest"]
+_PRECISIONS: tuple[_Precision, ...] = get_args(_Precision)
+
+
+def set_mat_mul_precision(precision: _Precision) -> None:
+    """Sets how exactly float32 matrix products and convolutions are computed from now on.
+
+    Work that is already recorded is launched first. The CPU computes in full float32 whatever the setting.
+
+    Args:
+        precision: `"highest"`, the initial setting, is full float32. `"high"` and `"default"` let an
+            accelerator round the operands, as a TPU does to three passes and to one pass of bfloat16.
+    """
+    if precision not in _PRECISIONS:
+        raise ValueError(f"the precision must be one of {', '.join(_PRECISIONS)}, but got {precision!r}")
+    if precision != get_mat_mul_precision():
+        _XLAC.flush()
+        _XLAC.set_matmul_precision(_PRECISIONS.index(precision))
+
+
+def get_mat_mul_precision() -> _Precision:
+    """Returns the setting of `set_mat_mul_precision`."""
+    return _PRECISIONS[_XLAC.matmul_precision()]

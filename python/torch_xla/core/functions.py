@@ -1,0 +1,98 @@
+"""Collectives for use inside a model. Their gradients are those of the sum of all ranks' losses."""
+
+import torch
+from torch import Tensor
+
+from torch_xla._internal.replicas import collectives
+from torch_xla._internal.replicas.primitives import Groups
+
+
+def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Tensor:
+    """Returns the reduction over the ranks, times `scale`."""
+    return collectives.all_reduce(reduce_type, value, scale, groups)
+
+
+def all_gather(value: Tensor, dim: int = 0) -> Tensor:
+    """Returns the ranks' tensors, concatenated along `dim`."""
+    return collectives.all_gather(value, dim)
+
+
+def distributed_mm(w: Tensor, x: Tensor, split: int = 1) -> Tensor:
+    """Returns `W @ x`, where `W` is the ranks' `w` side by side, and each rank has an `x` of its own.
+
+    No rank ever holds `W`. Instead the `x` travel, `1 / split` of their columns at a time.
+    """
+    ranks = x.shape[0] // w.shape[1]
+    products = []
+    for columns in x.chunk(split, dim=1):
+        rows_for_own_shard = collectives.all_to_all(columns, 0, 1, ranks)
+        products.append(
+            collectives.reduce_scatter(collectives.REDUCE_SUM, w @ rows_for_own_shard, 1, 1, ranks)
+        )
+    return torch.cat(products, dim=1)
+
+
+class AllReduce:
+    """`AllReduce.apply(input, reduce_type, scale, groups)` is `all_reduce`."""
+
+    @staticmethod
+    def apply(input: Tensor, reduce_type: str, scale: float, groups: Groups) -> Tensor:
+        return all_reduce(reduce_type, input, scale, groups)
+
+
+class AllGather:
+    """`AllGather.apply(input, dim)` is `all_gather`."""
+
+    apply = staticmethod(all_gather)
+
+
+class AllReduceSumLayer:
+    """`AllReduceSumLayer.apply(x)` is the sum over the ranks."""
+
+    @staticmethod
+    def apply(x: Tensor) -> Tensor:
+        return all_reduce(collectives.REDUCE_SUM, x)
+
+
+class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    """Batch normalisation over the batches of all ranks, which may differ in size.
+
+    It takes the arguments of `torch.nn.BatchNorm2d`, and inputs of any rank with the channels second.
+    """
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected an input of shape [N, {self.num_features}, ...], but got {list(input.shape)}"
+            )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training and self.track_running_stats:
+            return super().forward(input)
+        self._check_input_dim(input)
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        axes, per_channel = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
+        sums = AllReduceSumLayer.apply(
+            torch.cat([x.sum(axes), x.new_full([1], x.numel() // self.num_features)])
+        )
+        count = sums[-1].detach()
+        mean = sums[:-1] / count
+        centered = x - mean.view(per_channel)
+        variance = AllReduceSumLayer.apply(centered.square().sum(axes)) / count
+        if self.training:
+            self._track(mean, variance * count / (count - 1))
+        y = centered * (variance + self.eps).rsqrt().view(per_channel)
+        if self.weight is not None:
+            y = y * self.weight.view(per_channel)
+        if self.bias is not None:
+            y = y + self.bias.view(per_channel)
+        return y.to(input.dtype)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
+            return
+        self.num_batches_tracked += 1
+        momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
+        self.running_mean += momentum * (mean - self.running_mean)
+        self.running_var += momentum * (variance - self.running_var)

@@ -1,0 +1,28 @@
+"""Recomputing a module's activations in the backward pass."""
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+def checkpoint_module(module: _Module) -> _Module:
+    """Changes the module so that it keeps only its inputs for the backward pass, and returns it.
+
+    Apply it inside the sharding: `XlaFullyShardedDataParallel(checkpoint_module(layer))`.
+    """
+    module.forward = functools.update_wrapper(
+        functools.partial(_checkpointed, module.forward), module.forward
+    )
+    return module
+
+
+def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # All by position, so that checkpointing sees tensors given by keyword, and takes no keyword for its own.
+    def call(*values: Any) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    return checkpoint(call, *args, *kwargs.values(), use_reentrant=False)

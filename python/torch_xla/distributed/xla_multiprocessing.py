@@ -1,0 +1,103 @@
+"""Starts one process for each device. Training scripts know this module as `xmp`."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from torch_xla import _XLAC
+from torch_xla._internal.replicas import launcher, rank_main, world
+
+_T = TypeVar("_T")
+
+# Every rank is connected to every other.
+_MAX_PROCESSES = 127
+
+
+def spawn(
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> launcher.Ranks | None:
+    """Calls `fn(rank, *args)` in a new process for each rank. Each has one device, `xla:0`, and a share of the cores.
+
+    If one rank fails, the others are ended, and its exception is raised here, caused by one that shows its traceback.
+    A single rank runs in this process, and so does this process's own rank under `torchrun`.
+
+    Args:
+        fn: With the `spawn` method, it must be importable.
+        args: Further arguments for `fn`.
+        nprocs: The number of ranks. By default, `CPU_NUM_DEVICES`.
+        join: Wait for the ranks. Otherwise the result has their `processes`, and a `join()`; exiting also joins.
+        daemon: Whether the processes are daemons, which cannot have data-loading workers.
+        start_method: `"spawn"`, or `"fork"` if this process has not used the device.
+    """
+    own = world.place()
+    if own.size > 1 and rank_main.current_job is not None:
+        raise RuntimeError("spawn was called in a process that is already one of its ranks")
+    size = _XLAC.requested_device_count() if nprocs is None else nprocs
+    if not 1 <= size <= _MAX_PROCESSES:
+        raise ValueError(f"nprocs must be from 1 to {_MAX_PROCESSES}, but got {size}")
+    if size == 1 or own.size > 1:
+        fn(own.rank, *args)
+        return None
+    ranks = launcher.Ranks(fn, args, size, daemon, start_method)
+    if not join:
+        return ranks
+    ranks.join()
+    return None
+
+
+class _Turn(threading.local):
+    taken = False
+
+
+_turn = _Turn()
+
+
+@contextlib.contextmanager
+def _one_rank_at_a_time() -> Iterator[None]:
+    """By a file's lock, which holds however the ranks were started, and is freed if its holder dies."""
+    if _turn.taken or world.place().local_size == 1:
+        yield
+        return
+    job = rank_main.current_job
+    name = f"lazuli-{os.getuid()}-{int(os.environ.get('MASTER_PORT') or 0)}.lock"
+    path = (job.folder if job else Path(tempfile.gettempdir())) / name
+    with open(os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _turn.taken = True
+        try:
+            yield
+        finally:
+            _turn.taken = False
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+class MpSerialExecutor:
+    """Lets the ranks of a host take turns, for example to download a dataset."""
+
+    def run(self, fn: Callable[[], _T]) -> _T:
+        """Returns `fn()`, called while no other rank of this host is in a `run`."""
+        with _one_rank_at_a_time():
+            return fn()
+
+
+class MpModelWrapper:
+    """Holds a model that was made before the ranks were, so that forked ranks share its host memory."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def to(self, device: torch.device | str) -> torch.nn.Module:
+        """Moves the model to the device, one rank at a time, and returns it."""
+        return MpSerialExecutor().run(lambda: self._model.to(device))

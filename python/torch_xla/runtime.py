@@ -1,0 +1,121 @@
+"""The runtime's device type, and this process's place among the replicas.
+
+A process is one replica, however many devices it can use. Only the functions that count or describe devices start
+the runtime.
+"""
+
+import os
+import socket
+
+from torch_xla import _XLAC
+from torch_xla._internal.devices import DeviceLike, index_of
+from torch_xla._internal.replicas import world
+
+
+def set_device_type(pjrt_device: str) -> None:
+    """Chooses the kind of device, as the variable `PJRT_DEVICE` does. Call it before the device is first used."""
+    started = _XLAC.started_device_type()
+    if started not in (None, pjrt_device):
+        raise RuntimeError(
+            f"cannot change the device type to {pjrt_device}: the runtime has started on {started}"
+        )
+    os.environ["PJRT_DEVICE"] = pjrt_device
+
+
+def device_type() -> str:
+    """Returns the kind of device, such as `"CPU"`."""
+    return (_XLAC.started_device_type() or os.environ.get("PJRT_DEVICE") or "CPU").split("_")[0]
+
+
+def is_bf16_supported() -> bool:
+    """Returns true: XLA computes in bfloat16 on every device, natively or through float32."""
+    return True
+
+
+def world_size() -> int:
+    """Returns the number of replicas."""
+    return world.place().size
+
+
+def global_ordinal() -> int:
+    """Returns this replica's rank among all."""
+    return world.place().rank
+
+
+def local_ordinal() -> int:
+    """Returns this replica's rank on its host."""
+    return world.place().local_rank
+
+
+def process_count() -> int:
+    """Returns the number of processes on all hosts."""
+    return world_size()
+
+
+def process_index() -> int:
+    """Returns this process's rank among all."""
+    return global_ordinal()
+
+
+def local_process_count() -> int:
+    """Returns the number of processes on this host."""
+    return world.place().local_size
+
+
+def host_index() -> int:
+    """Returns this host's rank."""
+    return world.place().host
+
+
+def addressable_device_count() -> int:
+    """Returns the number of devices that this process can use."""
+    return _XLAC.device_count()
+
+
+def local_device_count() -> int:
+    """Returns the number of devices on this host."""
+    return local_process_count() * addressable_device_count()
+
+
+def global_device_count() -> int:
+    """Returns the number of devices on all hosts."""
+    return process_count() * addressable_device_count()
+
+
+def addressable_runtime_device_count() -> int:
+    """Returns the number of physical devices that this process can use."""
+    return addressable_device_count()
+
+
+def global_runtime_device_count() -> int:
+    """Returns the number of physical devices on all hosts."""
+    return global_device_count()
+
+
+def runtime_device_attributes(device: DeviceLike) -> dict[str, object]:
+    """Returns a device's `name`, such as `"CPU:0"`, and its `kind`. The name also identifies the device."""
+    if isinstance(device, str):
+        device = device.replace(f"{device_type()}:", "xla:")
+    index = index_of(device)
+    return {"name": f"{device_type()}:{index}", "kind": _XLAC.device_kind(index)}
+
+
+def global_runtime_device_attributes() -> list[dict[str, object]]:
+    """Returns `runtime_device_attributes` of every device."""
+    own = runtime_device_attributes(None)
+    return [{**own, "name": f"{device_type()}:{index}"} for index in range(global_runtime_device_count())]
+
+
+def get_master_ip() -> str:
+    """Returns the address of the first host."""
+    return socket.gethostbyname(os.environ.get("MASTER_ADDR", "127.0.0.1"))
+
+
+def is_spmd() -> bool:
+    """Returns whether one program runs sharded over several devices."""
+    return False
+
+
+def get_num_cached_compilation_graph() -> int:
+    """Returns the number of compiled programs in memory. `XLA_COMPILATION_CACHE_SIZE` bounds it."""
+    return _XLAC.cached_programs()

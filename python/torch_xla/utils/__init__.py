@@ -1,0 +1,1 @@
+"""Helpers for checkpointing, saving and exchanging tensors."""
