@@ -1,0 +1,80 @@
+"""XLA_USE_BF16 and its kin, and the precision of products."""
+
+import pytest
+import torch
+from support import compiles
+
+import torch_xla
+import torch_xla.backends
+
+MODES = [
+    ("XLA_USE_BF16", torch.bfloat16, torch.bfloat16),
+    ("XLA_DOWNCAST_BF16", torch.bfloat16, torch.float32),
+    ("XLA_USE_F16", torch.float16, torch.float16),
+]
+
+
+@pytest.fixture
+def set_variable(device, monkeypatch):
+    """The runtime has started, as it has when Accelerate sets these."""
+    yield monkeypatch.setenv
+    monkeypatch.undo()
+    torch.empty(0, device=device)
+
+
+@pytest.mark.parametrize(("variable", "for_float32", "for_float64"), MODES)
+def test_floats_are_rounded_and_stored_narrow_but_report_their_dtype(
+    device, set_variable, variable, for_float32, for_float64
+):
+    set_variable(variable, "1")
+    for dtype, stored in (torch.float32, for_float32), (torch.float64, for_float64):
+        x = torch.randn(100, dtype=dtype)
+        before = torch.xla.memory_allocated()
+        actual = x.to(device) * 3 + 1
+        actual[::2] *= 5
+        expected = x.to(stored) * 3 + 1
+        expected[::2] *= 5
+        assert actual.dtype == dtype
+        torch.testing.assert_close(
+            actual.cpu(), expected.to(dtype), rtol=0, atol=0 if stored.itemsize == 2 else 1e-5
+        )
+        torch.xla.synchronize()
+        assert torch.xla.memory_allocated() - before == expected.nbytes
+        del actual
+
+
+def test_other_dtypes_and_earlier_tensors_keep_their_bits(device, set_variable):
+    earlier = torch.tensor(1 + 2**-20, device=device)
+    set_variable("XLA_USE_BF16", "true")
+    assert (torch.tensor(2**20, device=device) + 1).item() == 2**20 + 1
+    assert torch.full((), 1 + 2**-20, device=device).item() == 1
+    assert earlier.item() == 1 + 2**-20
+
+
+def test_a_model_trains_in_bfloat16_with_one_program(device, set_variable):
+    set_variable("XLA_USE_BF16", "1")
+    weight = torch.zeros(3).to(device).requires_grad_()
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    for _ in range(3):
+        (weight - 1).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+    assert (weight.tolist(), compiles()) == ([0.875] * 3, 1)
+
+
+def test_a_bad_value_is_refused(device, set_variable):
+    set_variable("XLA_USE_F16", "half")
+    with pytest.raises(ValueError, match="XLA_USE_F16 must be 0 or 1"):
+        torch.ones(1, device=device)
+
+
+def test_each_precision_of_products_is_its_own_program(device):
+    assert torch_xla.backends.get_mat_mul_precision() == "highest"
+    x = torch.ones(7, 7).to(device)
+    for count, precision in enumerate(["default", "high", "highest"], 1):
+        torch_xla.backends.set_mat_mul_precision(precision)
+        assert torch_xla.backends.get_mat_mul_precision() == precision
+        assert ((x @ x).tolist(), compiles()) == ([[7] * 7] * 7, count)
+    with pytest.raises(ValueError, match="one of default, high, highest"):
+        torch_xla.backends.set_mat_mul_precision("low")

@@ -1,0 +1,58 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_xla
+import torch_xla.debug.metrics as met
+
+
+def to_device(data):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(torch_xla.device()), data)
+
+
+def to_cpu(data):
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
+
+
+def assert_same_as_cpu(function, *args, **tolerances):
+    """Calls the function on the CPU's tensors and on copies on the device, where it must not fall back."""
+    actual = to_cpu(function(*to_device(args)))
+    assert met.executed_fallback_ops() == []
+    torch.testing.assert_close(actual, function(*args), equal_nan=True, **tolerances)
+
+
+def compiles():
+    return met.counter_value("UncachedCompile") or 0
+
+
+def samples(metric):
+    return (met.metric_data(metric) or [0])[0]
+
+
+def executions():
+    return samples("ExecuteTime")
+
+
+def python_command(code):
+    return [sys.executable, "-c", textwrap.dedent(code)]
+
+
+def environment(**settings):
+    """That of a user who has set nothing but these."""
+    ours = ("PJRT_", "CPU_NUM_DEVICES", "LAZULI_", "XLA_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | settings
+
+
+def run_python(code, **settings):
+    """Runs a program, which must succeed, in a fresh process with these environment variables."""
+    done = subprocess.run(
+        python_command(code), env=environment(**settings), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done
