@@ -1,0 +1,63 @@
+"""Measures the host's side: the cost of recording, how a flush scales, and whether memory stays flat."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from workloads import mlp
+
+import torch_xla
+
+
+def recording_cost() -> None:
+    def seconds_per_operator(device: str, repeats: int = 2000) -> float:
+        a, b = torch.rand(3, 4).to(device), torch.rand(3, 4).to(device)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            (a * b + a).sin()
+        # Nothing holds the results, so this only drops the records, which is part of their cost.
+        torch_xla.sync()
+        return (time.perf_counter() - start) / repeats / 3
+
+    times = [seconds_per_operator(device) for device in ("cpu", "xla") * 30]
+    eager, xla = min(times[::2]), min(times[1::2])
+    print(f"recording (a*b+a).sin(): {xla * 1e6:.2f} us an operator, {xla / eager:.2f}x eager")
+
+
+def flush_scaling() -> None:
+    def seconds(operators: int) -> float:
+        x, a = torch.rand(3, 4).to("xla"), torch.rand(3, 4).to("xla")
+        start = time.perf_counter()
+        for _ in range(operators // 3):
+            x = (x * a + a).sin()
+        torch_xla.sync(wait=True)
+        return time.perf_counter() - start
+
+    for label in ("first run", "cached"):
+        short, long = seconds(10_000), seconds(100_000)
+        print(f"a chain of 100,000 operators, {label}: {long:.2f} s, {long / short:.1f}x that of 10,000")
+
+
+def memory_growth() -> None:
+    model, batch = mlp()
+    model.to("xla")
+    batch = tuple(tensor.to("xla") for tensor in batch)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def megabytes_after(steps: int) -> float:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(*batch).backward()
+            optimizer.step()
+            torch_xla.sync()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    print(f"resident memory after 500 mlp steps: {megabytes_after(500):.1f} MB; ", end="")
+    print(f"after 5,000 more: {megabytes_after(5000):.1f} MB")
+
+
+if __name__ == "__main__":
+    recording_cost()
+    flush_scaling()
+    memory_growth()
