@@ -50,13 +50,13 @@ lint: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-lint
 	ruff check
 	ruff format --check
 	mypy
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	python .ci/tidy_changed.py $(BUILD)
 
 format: $(VENV)/.group-lint
-	ruff check --fix-only --quiet
+	@ruff check --fix-only --quiet
 	ruff format --quiet
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 
 bench: build $(VENV)/.group-test
 	python benchmarks/training.py

@@ -45,7 +45,7 @@ Tensors record_on_device(const Collective& collective, const Tensors& tensors, c
                          const Types& types) {
   graph::Device& device = cell_of(tensors[0]).device();
   // The CPU plugin has no transport between processes.
-  const bool calls_out = graph::Runtime::get().device_type() == "CPU";
+  const bool calls_out = graph::Runtime::get().platform().is_own_cpu;
   if (calls_out) kernels::register_collective_handler(device.hardware().plugin());
   const auto op = std::make_shared<const CollectiveOp>(collective, given, types, calls_out);
   Tensors results;

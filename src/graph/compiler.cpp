@@ -1,9 +1,9 @@
 #include "graph/compiler.h"
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
+#include "base/attempt.h"
 #include "base/metrics.h"
 #include "base/process.h"
 #include "base/settings.h"
@@ -30,18 +30,6 @@ int64_t largest_result(const Op& op) {
   int64_t bytes = 0;
   for (const hlo::Type& type : op.result_types) bytes = std::max(bytes, type.bytes());
   return bytes;
-}
-
-template <typename Work>
-std::optional<Error> error_of(Work work) {
-  try {
-    work();
-    return std::nullopt;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::exception& error) {
-    return Error(ErrorKind::kRuntime, error.what());
-  }
 }
 
 Error explain(const Error& error, const Graph& graph, const Program& program) {
@@ -137,7 +125,7 @@ void Compiler::compile(const Graph& graph, const pjrt::Options& options, Program
   program.result_bytes = std::move(module.result_bytes);
   program.faults = std::move(module.faults);
   program.executable = client_.compile(std::move(module.text), suited_to(module, options));
-  const int64_t needed = program.executable->allocated_bytes().value_or(0);
+  const int64_t needed = program.executable->memory_needs().value_or(pjrt::MemoryNeeds{}).allocated();
   metrics::metric("ProgramMemory").add(static_cast<double>(needed));
   constexpr double kGiB = 1 << 30;
   require(needed <= memory_limit_, ErrorKind::kOutOfMemory,

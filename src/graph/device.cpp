@@ -188,7 +188,7 @@ void Device::launch(Job& job) {
     arguments.push_back(packed.handle());
   }
   const Program& program = *job.program;
-  auto execution = program.executable->execute(hardware_, arguments, program.result_bytes,
+  auto execution = program.executable->execute(std::array{&hardware_}, arguments, program.result_bytes,
                                                [sample = time.add(0), stopwatch = metrics::Stopwatch()] {
                                                  time.amend(sample, stopwatch.nanoseconds());
                                                });

@@ -4,11 +4,10 @@
 
 #include <cstdint>
 #include <deque>
-#include <string>
 
 #include "graph/compiler.h"
 #include "graph/device.h"
-#include "pjrt/client.h"
+#include "graph/platform.h"
 
 namespace lazuli::graph {
 
@@ -18,14 +17,7 @@ class Runtime {
   static Runtime& get();
   static Runtime* if_started();
 
-  // From the settings, without starting anything.
-  static int64_t requested_device_count();
-
-  // Says where the plugin for a value of PJRT_DEVICE is. An empty path means that `package` is not installed.
-  static void register_plugin(const std::string& device_type, const std::string& path,
-                              const std::string& package);
-
-  const std::string& device_type() const { return device_type_; }
+  const Platform& platform() const { return platform_; }
   int device_count() const { return static_cast<int>(devices_.size()); }
   Device& device(int64_t index);
   std::deque<Device>& devices() { return devices_; }
@@ -35,9 +27,9 @@ class Runtime {
   int64_t memory_limit() const { return memory_limit_; }
 
  private:
-  explicit Runtime(std::string device_type);
+  explicit Runtime(Platform platform);
 
-  std::string device_type_;
+  Platform platform_;
   pjrt::Client client_;
   int64_t memory_limit_;
   Compiler compiler_;

@@ -50,18 +50,26 @@ std::string Client::platform_version() const {
   return {version.platform_version, version.platform_version_size};
 }
 
-std::unique_ptr<Executable> Client::compile(std::string text, const Options& overrides) const {
+std::unique_ptr<Executable> Client::compile(std::string text, const Options& overrides,
+                                            const Partitioning& partitioning) const {
   constexpr std::string_view kFormat = "mlir";
   const PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE,
                              .code = text.data(),
                              .code_size = text.size(),
                              .format = kFormat.data(),
                              .format_size = kFormat.size()};
-  const std::string options = serialize_compile_options(overrides);
+  const std::string options = serialize_compile_options(overrides, partitioning);
   const auto compiled =
       LAZULI_PJRT_CALL(plugin_, Client_Compile, .client = handle_.get(), .program = &program,
                        .compile_options = options.data(), .compile_options_size = options.size());
   return std::make_unique<Executable>(plugin_, compiled.executable);
+}
+
+std::unique_ptr<Executable> Client::load(std::string_view serialized) const {
+  const auto loaded = LAZULI_PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = handle_.get(),
+                                       .serialized_executable = serialized.data(),
+                                       .serialized_executable_size = serialized.size());
+  return std::make_unique<Executable>(plugin_, loaded.loaded_executable);
 }
 
 }  // namespace lazuli::pjrt

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "pjrt/device.h"
 #include "pjrt/executable.h"
@@ -18,8 +19,10 @@ class Client {
   std::deque<Device>& devices() { return devices_; }
   std::string platform_version() const;
 
-  // Compiles StableHLO text. Safe to call from several threads.
-  std::unique_ptr<Executable> compile(std::string text, const Options& overrides) const;
+  // From StableHLO text, and from `Executable::serialize`. Both are safe to call from several threads.
+  std::unique_ptr<Executable> compile(std::string text, const Options& overrides,
+                                      const Partitioning& partitioning = {}) const;
+  std::unique_ptr<Executable> load(std::string_view serialized) const;
 
  private:
   const Plugin& plugin_;

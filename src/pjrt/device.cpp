@@ -58,9 +58,22 @@ std::shared_ptr<const void> Buffer::contents() const {
   return {copy, copy->data()};
 }
 
+Buffer Buffer::copy_to(Device& other) const {
+  const auto copied = LAZULI_PJRT_CALL(device_->plugin(), Buffer_CopyToDevice, .buffer = handle_,
+                                       .dst_device = other.handle());
+  return {other, copied.dst_buffer, bytes_};
+}
+
+PJRT_DeviceDescription* Device::description() const {
+  return LAZULI_PJRT_CALL(plugin_, Device_GetDescription, .device = handle_).device_description;
+}
+
+int64_t Device::id() const {
+  return LAZULI_PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description()).id;
+}
+
 std::string Device::kind() const {
-  auto* description = LAZULI_PJRT_CALL(plugin_, Device_GetDescription, .device = handle_).device_description;
-  const auto kind = LAZULI_PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
+  const auto kind = LAZULI_PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description());
   return {kind.device_kind, kind.device_kind_size};
 }
 
@@ -71,6 +84,17 @@ Buffer Device::upload(std::span<const std::byte> data, PJRT_Buffer_Type type, st
       .host_buffer_semantics = PJRT_HostBufferSemantics_kImmutableOnlyDuringCall, .device = handle_);
   LAZULI_PJRT_RELEASE(plugin_, Event_Destroy, .event = made.done_with_host_buffer);
   return {*this, made.buffer, std::ssize(data)};
+}
+
+Buffer Device::adopt(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffer_Type type,
+                     std::span<const int64_t> dims) {
+  const auto made =
+      LAZULI_PJRT_CALL(plugin_, Client_BufferFromHostBuffer, .client = client_, .data = data.get(),
+                       .type = type, .dims = dims.data(), .num_dims = dims.size(),
+                       .host_buffer_semantics = PJRT_HostBufferSemantics_kMutableZeroCopy, .device = handle_);
+  plugin_.when_ready(made.done_with_host_buffer,
+                     [data = std::move(data)](const std::optional<Error>& /*error*/) {});
+  return {*this, made.buffer, bytes};
 }
 
 std::optional<int64_t> Device::memory_limit() const {

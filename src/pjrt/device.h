@@ -37,6 +37,8 @@ class Buffer {
   // must outlive the result.
   std::shared_ptr<const void> contents() const;
 
+  Buffer copy_to(Device& other) const;
+
  private:
   void swap(Buffer& other) noexcept;
 
@@ -57,18 +59,23 @@ class Device {
 
   const Plugin& plugin() const { return plugin_; }
   PJRT_Device* handle() const { return handle_; }
+  int64_t id() const;
   std::string kind() const;
 
   // Copies row-major data, which is the caller's again on return.
   Buffer upload(std::span<const std::byte> data, PJRT_Buffer_Type type, std::span<const int64_t> dims);
 
+  // The same, but a device whose memory is the host's may keep the data as the buffer, and write to it.
+  Buffer adopt(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffer_Type type,
+               std::span<const int64_t> dims);
+
   // Counted here, because not every plugin keeps statistics. A program's temporaries are not included.
   MemoryUse memory_use() const { return {bytes_, peak_bytes_}; }
   std::optional<int64_t> memory_limit() const;
+  void count(int64_t bytes);
 
  private:
-  friend class Buffer;
-  void count(int64_t bytes);
+  PJRT_DeviceDescription* description() const;
 
   const Plugin& plugin_;
   PJRT_Client* client_;

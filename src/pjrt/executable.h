@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "pjrt/device.h"
@@ -13,8 +14,18 @@
 namespace lazuli::pjrt {
 
 struct Execution {
-  std::vector<Buffer> outputs;
+  std::vector<Buffer> outputs;  // Of each device in turn.
   std::shared_ptr<const Completion> completion;
+};
+
+// In bytes on one device.
+struct MemoryNeeds {
+  int64_t arguments = 0;
+  int64_t outputs = 0;
+  int64_t temporaries = 0;
+  int64_t aliased = 0;  // Of the outputs, what takes an argument's memory.
+
+  int64_t allocated() const { return temporaries + outputs - aliased; }
 };
 
 class Executable {
@@ -24,15 +35,24 @@ class Executable {
   Executable& operator=(const Executable&) = delete;
   ~Executable();
 
-  // What a run allocates: its temporaries, and the outputs that do not reuse an input. Not every plugin
-  // tells.
-  std::optional<int64_t> allocated_bytes() const;
+  // Not every plugin tells.
+  std::optional<MemoryNeeds> memory_needs() const;
 
-  // Starts a run, and returns without waiting for it. `output_bytes` has the size of each output.
-  Execution execute(Device& device, std::span<PJRT_Buffer* const> inputs,
+  // What `Client::load` takes.
+  std::string serialize() const;
+
+  // A serialized xla.HloModuleProto, after partitioning and all other passes.
+  std::string optimized_module() const;
+
+  // Starts a run, and returns without waiting for it. `devices` are those that it was compiled for, or else
+  // any one. `inputs` are those of each device in turn, and `output_bytes` has the size of each output on
+  // one.
+  Execution execute(std::span<Device* const> devices, std::span<PJRT_Buffer* const> inputs,
                     std::span<const int64_t> output_bytes, std::function<void()> on_finish) const;
 
  private:
+  std::shared_ptr<PJRT_Executable> unloaded() const;
+
   const Plugin& plugin_;
   PJRT_LoadedExecutable* handle_;
 };

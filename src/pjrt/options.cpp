@@ -1,28 +1,21 @@
 #include "pjrt/options.h"
 
-#include <string_view>
+#include "base/protobuf.h"
 
 namespace lazuli::pjrt {
 namespace {
 
-// The two wire types of Protocol Buffers that these few messages need.
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-  return bytes + static_cast<char>(value);
-}
+using protobuf::bytes_field;
+using protobuf::number_field;
 
-std::string number_field(uint64_t field, uint64_t value) { return varint(field << 3) + varint(value); }
-
-std::string bytes_field(uint64_t field, std::string_view bytes) {
-  return (varint(field << 3 | 2) + varint(bytes.size())).append(bytes);
-}
-
-// Field numbers from XLA's compile_options.proto.
+// Field numbers from XLA's compile_options.proto and xla_data.proto.
 constexpr int kBuildOptions = 3, kPortable = 4, kOverrides = 7;    // CompileOptionsProto
 constexpr int kDeviceOrdinal = 1, kReplicas = 4, kPartitions = 5;  // ExecutableBuildOptionsProto
-constexpr int kKey = 1, kValue = 2;                                // A map's entry
-constexpr int kString = 1, kBool = 2, kInt = 3;                    // OptionOverrideProto
+constexpr int kUseSpmd = 6, kAssignment = 9, kOpenResults = 12, kUseShardy = 19;
+constexpr int kReplicaCount = 1, kPartitionCount = 2, kPartition = 3;  // DeviceAssignmentProto
+constexpr int kDeviceOfReplica = 1;
+constexpr int kKey = 1, kValue = 2;              // A map's entry
+constexpr int kString = 1, kBool = 2, kInt = 3;  // OptionOverrideProto
 
 std::string serialize(const OptionValue& value) {
   if (const auto* flag = std::get_if<bool>(&value)) return number_field(kBool, *flag ? 1 : 0);
@@ -30,12 +23,24 @@ std::string serialize(const OptionValue& value) {
   return bytes_field(kString, std::get<std::string>(value));
 }
 
+std::string serialize(const Partitioning& partitioning) {
+  const size_t count = partitioning.device_ids.size();
+  std::string assignment = number_field(kReplicaCount, 1) + number_field(kPartitionCount, count);
+  for (const int64_t id : partitioning.device_ids)
+    assignment += bytes_field(kPartition, number_field(kDeviceOfReplica, id));
+  std::string fields = number_field(kPartitions, count) + number_field(kUseSpmd, 1) +
+                       number_field(kUseShardy, 1) + bytes_field(kAssignment, assignment);
+  for (const bool is_open : partitioning.open_results) fields += number_field(kOpenResults, is_open ? 1 : 0);
+  return fields;
+}
+
 }  // namespace
 
-std::string serialize_compile_options(const Options& overrides) {
-  const std::string build =
-      number_field(kDeviceOrdinal, -1) + number_field(kReplicas, 1) + number_field(kPartitions, 1);
-  std::string message = bytes_field(kBuildOptions, build) + number_field(kPortable, 1);
+std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning) {
+  const bool is_portable = partitioning.device_ids.empty();
+  const std::string build = number_field(kDeviceOrdinal, -1) + number_field(kReplicas, 1) +
+                            (is_portable ? number_field(kPartitions, 1) : serialize(partitioning));
+  std::string message = bytes_field(kBuildOptions, build) + number_field(kPortable, is_portable ? 1 : 0);
   for (const auto& [name, value] : overrides) {
     message += bytes_field(kOverrides, bytes_field(kKey, name) + bytes_field(kValue, serialize(value)));
   }

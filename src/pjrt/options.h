@@ -5,14 +5,21 @@
 #include <map>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace lazuli::pjrt {
 
 using OptionValue = std::variant<bool, int64_t, std::string>;
 using Options = std::map<std::string, OptionValue>;
 
-// A serialized xla.CompileOptionsProto for a program that runs on any one device, with XLA's flags
-// overridden.
-std::string serialize_compile_options(const Options& overrides);
+// The devices over which Shardy splits a program. With none, the program runs whole on any one device.
+struct Partitioning {
+  std::vector<int64_t> device_ids;
+  // For each result, whether the partitioner chooses its sharding.
+  std::vector<bool> open_results;
+};
+
+// A serialized xla.CompileOptionsProto, with XLA's flags overridden.
+std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning = {});
 
 }  // namespace lazuli::pjrt

@@ -50,26 +50,30 @@ void Plugin::check(PJRT_Error* error) const {
   if (const auto taken = take(error)) throw Error(*taken);
 }
 
-std::shared_ptr<const Completion> Plugin::watch(PJRT_Event* event, std::function<void()> on_finish) const {
+void Plugin::when_ready(PJRT_Event* event, std::function<void(std::optional<Error>)> callback) const {
   struct Watch {
     const Plugin* plugin;
-    std::shared_ptr<Completion> completion;
-    std::function<void()> on_finish;
+    std::function<void(std::optional<Error>)> callback;
   };
   const auto on_ready = [](PJRT_Error* error, void* argument) {
     const std::unique_ptr<Watch> watch(static_cast<Watch*>(argument));
-    if (watch->on_finish) watch->on_finish();
-    watch->completion->finish(watch->plugin->take(error));
+    watch->callback(watch->plugin->take(error));
   };
-  auto completion = std::make_shared<Completion>();
-  auto* const watch = new Watch{this, completion, std::move(on_finish)};
+  auto* const watch = new Watch{this, std::move(callback)};
   try {
     LAZULI_PJRT_CALL(*this, Event_OnReady, .event = event, .callback = on_ready, .user_arg = watch);
   } catch (const Error& error) {
-    delete watch;
-    completion->finish(error);
+    std::unique_ptr<Watch>(watch)->callback(error);
   }
   LAZULI_PJRT_RELEASE(*this, Event_Destroy, .event = event);
+}
+
+std::shared_ptr<const Completion> Plugin::watch(PJRT_Event* event, std::function<void()> on_finish) const {
+  auto completion = std::make_shared<Completion>();
+  when_ready(event, [completion, on_finish = std::move(on_finish)](std::optional<Error> error) {
+    if (on_finish) on_finish();
+    completion->finish(std::move(error));
+  });
   return completion;
 }
 

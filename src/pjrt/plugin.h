@@ -48,7 +48,8 @@ class Plugin {
   // Takes over an error that an extension returned, and throws it.
   void check(PJRT_Error* error) const;
 
-  // Takes over the event.
+  // Both take over the event. The callback runs once, on any thread, and must not throw.
+  void when_ready(PJRT_Event* event, std::function<void(std::optional<Error>)> callback) const;
   std::shared_ptr<const Completion> watch(PJRT_Event* event, std::function<void()> on_finish = {}) const;
 
  private:

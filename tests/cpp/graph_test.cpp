@@ -77,7 +77,7 @@ TEST(Graph, OnlyAnInputThatNothingElseHoldsIsDonated) {
 class OnDevice : public testing::Test {
  protected:
   static Device& start() {
-    Runtime::register_plugin("CPU", LAZULI_CPU_PLUGIN, "xla-cpu-pjrt");
+    Platform::register_plugin("CPU", LAZULI_CPU_PLUGIN, "xla-cpu-pjrt");
     return Runtime::get().device(0);
   }
 

@@ -29,7 +29,7 @@ TEST_F(Pjrt, RunsAProgramOnTheDeviceOfItsChoice) {
   const Buffer input = upload({3, -4});
   const auto executable = client.compile(kSquare, {});
   const Execution execution =
-      executable->execute(device, std::array{input.handle()}, std::array{input.bytes()}, {});
+      executable->execute(std::array{&device}, std::array{input.handle()}, std::array{input.bytes()}, {});
   execution.completion->wait();
   ASSERT_FALSE(execution.completion->error());
   execution.outputs[0].ready()->wait();
