@@ -31,6 +31,9 @@ std::map<std::string, KnownPlugin>& known_plugins() {
   return plugins;
 }
 
+// The number of TPU devices that the CPU stands in for, or 0.
+int64_t emulated_tpu_count() { return settings::integer("LAZULI_EMULATE_TPU", 0, 0, kMaxDevices); }
+
 std::string plugin_path(const std::string& device_type) {
   if (auto path = settings::text("PJRT_LIBRARY_PATH")) return *std::move(path);
   const auto known = known_plugins().find(device_type);
@@ -73,7 +76,8 @@ pjrt::Options compile_options(const std::string& device_type) {
 Platform Platform::from_settings() {
   const std::scoped_lock lock(plugins_mutex);
   const std::string type = settings::text("PJRT_DEVICE").value_or("CPU");
-  return {type, plugin_path(type), graph::client_options(type), graph::compile_options(type), type == "CPU"};
+  const std::string real = type == "TPU" && emulated_tpu_count() > 0 ? "CPU" : type;
+  return {type, plugin_path(real), graph::client_options(real), graph::compile_options(real), real == "CPU"};
 }
 
 void Platform::register_plugin(const std::string& device_type, const std::string& path,
@@ -84,6 +88,9 @@ void Platform::register_plugin(const std::string& device_type, const std::string
 
 pjrt::Client Platform::connect() const { return {pjrt::Plugin::load(library), client_options}; }
 
-int64_t Platform::requested_device_count() { return settings::integer("CPU_NUM_DEVICES", 1, 1, kMaxDevices); }
+int64_t Platform::requested_device_count() {
+  const int64_t emulated = emulated_tpu_count();
+  return emulated > 0 ? emulated : settings::integer("CPU_NUM_DEVICES", 1, 1, kMaxDevices);
+}
 
 }  // namespace lazuli::graph
