@@ -46,13 +46,11 @@ std::tuple<int64_t, int64_t, int64_t> memory_use(int64_t index) {
 }  // namespace
 
 void bind_runtime(py::module_& module) {
-  module.def("register_plugin", graph::Platform::register_plugin);
   module.def("started_device_type", []() -> std::optional<std::string> {
     if (const Runtime* runtime = Runtime::if_started()) return runtime->platform().device_type;
     return std::nullopt;
   });
   module.def("device_count", [] { return Runtime::get().device_count(); }, WithoutGil());
-  module.def("requested_device_count", graph::Platform::requested_device_count);
   module.def("check_device", [](int64_t index) { Runtime::get().device(index); }, WithoutGil());
   module.def(
       "device_kind", [](int64_t index) { return Runtime::get().device(index).hardware().kind(); },

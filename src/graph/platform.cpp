@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
-#include <map>
 #include <mutex>
-#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -19,53 +17,51 @@ namespace {
 constexpr int64_t kMaxDevices = 127;
 constexpr int64_t kMaxRanks = std::numeric_limits<int32_t>::max();
 
-struct KnownPlugin {
-  std::string path;
-  std::string package;
+struct Sources {
+  std::string cpu_library;
+  Platform::Finder finder;
 };
 
-std::mutex plugins_mutex;
+std::mutex sources_mutex;
+// Never destroyed, since the finder may hold a Python object.
+const Sources* sources = nullptr;
 
-std::map<std::string, KnownPlugin>& known_plugins() {
-  static std::map<std::string, KnownPlugin> plugins;
-  return plugins;
+const Sources& current_sources() {
+  const std::scoped_lock lock(sources_mutex);
+  require(sources != nullptr, "no PJRT plugin is known before torch_xla is imported");
+  return *sources;
 }
 
 // The number of TPU devices that the CPU stands in for, or 0.
 int64_t emulated_tpu_count() { return settings::integer("LAZULI_EMULATE_TPU", 0, 0, kMaxDevices); }
 
-std::string plugin_path(const std::string& device_type) {
-  if (auto path = settings::text("PJRT_LIBRARY_PATH")) return *std::move(path);
-  const auto known = known_plugins().find(device_type);
-  require(known != known_plugins().end(),
-          "PJRT_DEVICE is '{}', which is not a known device type; use {}, or name the device's plugin in "
-          "PJRT_LIBRARY_PATH",
-          device_type, fmt::join(std::views::keys(known_plugins()), " or "));
-  require(!known->second.path.empty(), "the PJRT plugin for {} is not installed; run: pip install {}",
-          device_type, known->second.package);
-  return known->second.path;
-}
-
-pjrt::Options client_options(const std::string& device_type) {
-  if (device_type != "CPU") return {};
+int64_t cpu_device_count() {
   const int64_t ranks = settings::text("RANK") ? settings::integer("WORLD_SIZE", 1, 1, kMaxRanks) : 1;
-  if (ranks == 1) return {{"cpu_device_count", Platform::requested_device_count()}};
+  if (ranks == 1) return Platform::requested_device_count();
   // One of several ranks has one device, and its share of the cores. The plugin sizes its pool by this
   // variable.
   const int64_t neighbours = settings::integer("LOCAL_WORLD_SIZE", ranks, 1, kMaxRanks);
   setenv("PJRT_NPROC", fmt::to_string(std::max<int64_t>(process::cores() / neighbours, 1)).c_str(),
          /*replace=*/0);
-  return {{"cpu_device_count", int64_t{1}}};
+  return 1;
 }
 
-pjrt::Options compile_options(const std::string& device_type) {
+Platform own_cpu(std::string library) {
+  return {.library = std::move(library),
+          .client_options = {{"cpu_device_count", cpu_device_count()}},
+          // XLA's own reductions are scalar loops. See hlo::reduce_sum for what keeps these accurate.
+          .compile_options = {{"xla_cpu_experimental_xnn_fusion_type",
+                               std::string("LIBRARY_FUSION_TYPE_REDUCE")}},
+          .is_own_cpu = true};
+}
+
+// Results are wrong without these, whoever built the plugin and whatever it is called.
+pjrt::Options options_for_right_results(const std::string& platform_name) {
   // XLA would skip the rounding of 16-bit intermediates.
   pjrt::Options options{{"xla_allow_excess_precision", false}};
-  if (device_type != "CPU") return options;
+  if (platform_name != "cpu") return options;
   // The fast maximum and minimum drop NaN.
   options["xla_cpu_enable_fast_min_max"] = false;
-  // XLA's own reductions are scalar loops. See hlo::reduce_sum for what keeps these accurate.
-  options["xla_cpu_experimental_xnn_fusion_type"] = std::string("LIBRARY_FUSION_TYPE_REDUCE");
   // This pass drops optimization barriers before fusion. Checkpoints and in-place writes rely on them.
   options["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
   return options;
@@ -74,19 +70,35 @@ pjrt::Options compile_options(const std::string& device_type) {
 }  // namespace
 
 Platform Platform::from_settings() {
-  const std::scoped_lock lock(plugins_mutex);
-  const std::string type = settings::text("PJRT_DEVICE").value_or("CPU");
-  const std::string real = type == "TPU" && emulated_tpu_count() > 0 ? "CPU" : type;
-  return {type, plugin_path(real), graph::client_options(real), graph::compile_options(real), real == "CPU"};
+  const auto& [cpu_library, find] = current_sources();
+  const bool has_path = settings::text("PJRT_LIBRARY_PATH").has_value();
+  const std::string type = settings::text("PJRT_DEVICE").value_or(has_path ? "LIBRARY" : "CPU");
+  const bool is_cpu = type == "CPU" || (type == "TPU" && emulated_tpu_count() > 0);
+  Platform platform =
+      is_cpu ? own_cpu(has_path || cpu_library.empty() ? find("CPU").library : cpu_library) : find(type);
+  platform.device_type = type;
+  return platform;
 }
 
-void Platform::register_plugin(const std::string& device_type, const std::string& path,
-                               const std::string& package) {
-  const std::scoped_lock lock(plugins_mutex);
-  known_plugins()[device_type] = {path, package};
+void Platform::set_finder(std::string cpu_library, Finder finder) {
+  const std::scoped_lock lock(sources_mutex);
+  sources = new Sources{std::move(cpu_library), std::move(finder)};
 }
 
-pjrt::Client Platform::connect() const { return {pjrt::Plugin::load(library), client_options}; }
+pjrt::Client Platform::connect() {
+  const pjrt::Plugin& plugin = pjrt::Plugin::load(library);
+  pjrt::Client client(plugin, client_options, job);
+  require(std::ssize(client.devices()) <= kMaxDevices,
+          "the PJRT plugin {} has {} devices, and PyTorch can name {}", library, client.devices().size(),
+          kMaxDevices);
+  compile_options.merge(options_for_right_results(client.platform_name()));
+  joins_ranks = !client.replica_device_ids().empty();
+  description = pjrt::attributes_of(plugin);
+  description["api_version"] = plugin.api_version();
+  description["platform_name"] = client.platform_name();
+  description["platform_version"] = client.platform_version();
+  return client;
+}
 
 int64_t Platform::requested_device_count() {
   const int64_t emulated = emulated_tpu_count();

@@ -1,5 +1,6 @@
 #include "pjrt/client.h"
 
+#include <set>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -7,7 +8,7 @@
 namespace lazuli::pjrt {
 namespace {
 
-PJRT_NamedValue named_value(const std::string& name, const OptionValue& value) {
+PJRT_NamedValue to_plugin(const std::string& name, const NamedValue& value) {
   PJRT_NamedValue named{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
                         .name = name.data(),
                         .name_size = name.size(),
@@ -18,6 +19,13 @@ PJRT_NamedValue named_value(const std::string& name, const OptionValue& value) {
   } else if (const auto* number = std::get_if<int64_t>(&value)) {
     named.type = PJRT_NamedValue_kInt64;
     named.int64_value = *number;
+  } else if (const auto* fraction = std::get_if<float>(&value)) {
+    named.type = PJRT_NamedValue_kFloat;
+    named.float_value = *fraction;
+  } else if (const auto* numbers = std::get_if<std::vector<int64_t>>(&value)) {
+    named.type = PJRT_NamedValue_kInt64List;
+    named.int64_array_value = numbers->data();
+    named.value_size = numbers->size();
   } else {
     const auto& text = std::get<std::string>(value);
     named.type = PJRT_NamedValue_kString;
@@ -27,22 +35,85 @@ PJRT_NamedValue named_value(const std::string& name, const OptionValue& value) {
   return named;
 }
 
-std::shared_ptr<PJRT_Client> create(const Plugin& plugin, const Options& options) {
+NamedValue from_plugin(const PJRT_NamedValue& named) {
+  switch (named.type) {
+    case PJRT_NamedValue_kBool:
+      return named.bool_value;
+    case PJRT_NamedValue_kInt64:
+      return named.int64_value;
+    case PJRT_NamedValue_kFloat:
+      return named.float_value;
+    case PJRT_NamedValue_kInt64List:
+      return std::vector(named.int64_array_value, named.int64_array_value + named.value_size);
+    case PJRT_NamedValue_kString:
+      return std::string(named.string_value, named.value_size);
+  }
+  return std::string("(of an unknown type)");
+}
+
+std::shared_ptr<PJRT_Client> create(const Plugin& plugin, const NamedValues& options, const Job& job) {
   std::vector<PJRT_NamedValue> named;
-  for (const auto& [name, value] : options) named.push_back(named_value(name, value));
-  return {LAZULI_PJRT_CALL(plugin, Client_Create, .create_options = named.data(), .num_options = named.size())
-              .client,
-          [&plugin](PJRT_Client* client) { LAZULI_PJRT_RELEASE(plugin, Client_Destroy, .client = client); }};
+  for (const auto& [name, value] : options) named.push_back(to_plugin(name, value));
+  PJRT_Client_Create_Args args{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
+                               .create_options = named.data(),
+                               .num_options = named.size()};
+  if (job.plugin_uses_store) job.store->offer_to(args);
+  try {
+    args = plugin.call(&PJRT_Api::PJRT_Client_Create, offsetof(PJRT_Api, PJRT_Client_Create), "Client_Create",
+                       args);
+  } catch (const Error& error) {
+    fail("the PJRT plugin {} cannot start: {}", plugin.path(), error.what());
+  }
+  return {args.client, [&plugin, store = job.store](PJRT_Client* client) {
+            LAZULI_PJRT_RELEASE(plugin, Client_Destroy, .client = client);
+          }};
 }
 
 }  // namespace
 
-Client::Client(const Plugin& plugin, const Options& options)
-    : plugin_(plugin), handle_(create(plugin, options)) {
+NamedValues attributes_of(const Plugin& plugin) {
+  NamedValues values;
+  try {
+    const auto found = LAZULI_PJRT_CALL(plugin, Plugin_Attributes);
+    for (const PJRT_NamedValue& named : std::span(found.attributes, found.num_attributes))
+      values[{named.name, named.name_size}] = from_plugin(named);
+  } catch (const Error&) {
+    return {};
+  }
+  return values;
+}
+
+Client::Client(const Plugin& plugin, const NamedValues& options, const Job& job)
+    : plugin_(plugin), handle_(create(plugin, options, job)) {
   const auto found = LAZULI_PJRT_CALL(plugin, Client_AddressableDevices, .client = handle_.get());
-  for (PJRT_Device* device : std::span(found.addressable_devices, found.num_addressable_devices)) {
+  require(found.num_addressable_devices > 0, "the PJRT plugin {} found no device", plugin.path());
+  // One of several ranks has one device.
+  const size_t used = job.size > 1 ? 1 : found.num_addressable_devices;
+  for (PJRT_Device* device : std::span(found.addressable_devices, used)) {
     devices_.emplace_back(plugin, handle_.get(), device);
   }
+  if (job.size > 1 && LAZULI_PJRT_CALL(plugin, Client_Devices, .client = handle_.get()).num_devices >
+                          found.num_addressable_devices)
+    join_ranks(job);
+}
+
+// A plugin numbers devices by where they are, which need not be the order of the ranks.
+void Client::join_ranks(const Job& job) {
+  const auto key_of = [](int64_t rank) { return fmt::format("device of rank {}", rank); };
+  job.store->put(key_of(job.rank), fmt::to_string(devices_.front().id()));
+  for (int64_t rank = 0; rank < job.size; ++rank) {
+    const auto id = job.store->wait_for(key_of(rank), job.timeout);
+    if (!id) fail("rank {} did not start its device in time (LAZULI_COLLECTIVE_TIMEOUT)", rank);
+    replica_device_ids_.push_back(std::stoll(*id));
+  }
+  require(std::ssize(std::set(replica_device_ids_.begin(), replica_device_ids_.end())) == job.size,
+          "each rank needs a device of its own, but the PJRT plugin {} gave them the devices {}",
+          plugin_.path(), replica_device_ids_);
+}
+
+std::string Client::platform_name() const {
+  const auto name = LAZULI_PJRT_CALL(plugin_, Client_PlatformName, .client = handle_.get());
+  return {name.platform_name, name.platform_name_size};
 }
 
 std::string Client::platform_version() const {

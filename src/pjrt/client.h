@@ -1,23 +1,44 @@
 // A connection to a plugin's devices and compiler.
 #pragma once
 
+#include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
+#include <vector>
 
 #include "pjrt/device.h"
 #include "pjrt/executable.h"
 #include "pjrt/options.h"
+#include "pjrt/store.h"
 
 namespace lazuli::pjrt {
 
+using NamedValue = std::variant<bool, int64_t, float, std::string, std::vector<int64_t>>;
+using NamedValues = std::map<std::string, NamedValue>;
+
+// This process's place among those whose devices a plugin may join.
+struct Job {
+  int64_t rank = 0;
+  int64_t size = 1;
+  std::shared_ptr<Store> store;
+  bool plugin_uses_store = false;
+  std::chrono::milliseconds timeout{0};
+};
+
 class Client {
  public:
-  Client(const Plugin& plugin, const Options& options);
+  Client(const Plugin& plugin, const NamedValues& options, const Job& job = {});
 
   std::deque<Device>& devices() { return devices_; }
+  std::string platform_name() const;
   std::string platform_version() const;
+
+  // Each rank's one device, if the plugin joins them. Programs then have a replica on each.
+  const std::vector<int64_t>& replica_device_ids() const { return replica_device_ids_; }
 
   // From StableHLO text, and from `Executable::serialize`. Both are safe to call from several threads.
   std::unique_ptr<Executable> compile(std::string text, const Options& overrides,
@@ -25,9 +46,15 @@ class Client {
   std::unique_ptr<Executable> load(std::string_view serialized) const;
 
  private:
+  void join_ranks(const Job& job);
+
   const Plugin& plugin_;
   std::shared_ptr<PJRT_Client> handle_;
   std::deque<Device> devices_;
+  std::vector<int64_t> replica_device_ids_;
 };
+
+// What a plugin says of itself, such as the versions of StableHLO that it reads. The entry is optional.
+NamedValues attributes_of(const Plugin& plugin);
 
 }  // namespace lazuli::pjrt

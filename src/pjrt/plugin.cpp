@@ -5,12 +5,64 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/process.h"
 
 namespace lazuli::pjrt {
 namespace {
+
+// This version reordered the table of entries.
+constexpr int kOldestMinorVersion = 57;
+
+void check_version(const PJRT_Api& api, const std::string& path) {
+  require(api.struct_size >= PJRT_STRUCT_SIZE(PJRT_Api, pjrt_api_version) &&
+              api.pjrt_api_version.struct_size >= PJRT_Api_Version_STRUCT_SIZE,
+          "the PJRT plugin {} is too old or damaged: its table of {} bytes has no API version", path,
+          api.struct_size);
+  const int major = api.pjrt_api_version.major_version, minor = api.pjrt_api_version.minor_version;
+  require(
+      major == PJRT_API_MAJOR && minor >= kOldestMinorVersion,
+      "the PJRT plugin {0} is too {1}: it has API version {2}.{3}, and Lazuli needs {4}.{5} or a later {4}.x",
+      path, major > PJRT_API_MAJOR ? "new" : "old", major, minor, PJRT_API_MAJOR, kOldestMinorVersion);
+}
+
+// Those without which no program can run. Any other is missed when it is first needed.
+void check_entries(const PJRT_Api& api, const std::string& path) {
+  std::vector<std::string_view> missing;
+  const auto need = [&](auto entry, size_t end, std::string_view name) {
+    if (api.struct_size < end || api.*entry == nullptr) missing.push_back(name);
+  };
+#define LAZULI_NEED(name) need(&PJRT_Api::name, PJRT_STRUCT_SIZE(PJRT_Api, name), #name)
+  LAZULI_NEED(PJRT_Error_Destroy);
+  LAZULI_NEED(PJRT_Error_Message);
+  LAZULI_NEED(PJRT_Error_GetCode);
+  LAZULI_NEED(PJRT_Plugin_Initialize);
+  LAZULI_NEED(PJRT_Event_Destroy);
+  LAZULI_NEED(PJRT_Event_OnReady);
+  LAZULI_NEED(PJRT_Client_Create);
+  LAZULI_NEED(PJRT_Client_Destroy);
+  LAZULI_NEED(PJRT_Client_PlatformName);
+  LAZULI_NEED(PJRT_Client_PlatformVersion);
+  LAZULI_NEED(PJRT_Client_AddressableDevices);
+  LAZULI_NEED(PJRT_Client_Compile);
+  LAZULI_NEED(PJRT_Client_BufferFromHostBuffer);
+  LAZULI_NEED(PJRT_Device_GetDescription);
+  LAZULI_NEED(PJRT_DeviceDescription_Id);
+  LAZULI_NEED(PJRT_DeviceDescription_Kind);
+  LAZULI_NEED(PJRT_Executable_Destroy);
+  LAZULI_NEED(PJRT_LoadedExecutable_Destroy);
+  LAZULI_NEED(PJRT_LoadedExecutable_Execute);
+  LAZULI_NEED(PJRT_Buffer_Destroy);
+  LAZULI_NEED(PJRT_Buffer_Dimensions);
+  LAZULI_NEED(PJRT_Buffer_IsOnCpu);
+  LAZULI_NEED(PJRT_Buffer_ReadyEvent);
+  LAZULI_NEED(PJRT_Buffer_ToHostBuffer);
+#undef LAZULI_NEED
+  require(missing.empty(), "the PJRT plugin {} lacks {}, which Lazuli needs", path, fmt::join(missing, ", "));
+}
 
 const PJRT_Api* open_api(const std::string& path) {
   // XLA reads this as it loads, and would otherwise write progress notes to stderr.
@@ -21,10 +73,8 @@ const PJRT_Api* open_api(const std::string& path) {
   if (get_api == nullptr) fail("{} is not a PJRT plugin: it does not export GetPjrtApi", path);
   const PJRT_Api* api = get_api();
   if (api == nullptr) fail("the PJRT plugin {} offers no API", path);
-  const PJRT_Api_Version& version = api->pjrt_api_version;
-  require(version.major_version == PJRT_API_MAJOR,
-          "the PJRT plugin {} has API version {}.{}, but major version {} is needed", path,
-          version.major_version, version.minor_version, PJRT_API_MAJOR);
+  check_version(*api, path);
+  check_entries(*api, path);
   return api;
 }
 
@@ -36,8 +86,16 @@ const Plugin& Plugin::load(const std::string& path) {
   const std::scoped_lock lock(mutex);
   if (const auto found = loaded->find(path); found != loaded->end()) return found->second;
   Plugin plugin(path, open_api(path));
-  LAZULI_PJRT_CALL(plugin, Plugin_Initialize);
+  try {
+    LAZULI_PJRT_CALL(plugin, Plugin_Initialize);
+  } catch (const Error& error) {
+    fail("the PJRT plugin {} cannot start: {}", path, error.what());
+  }
   return loaded->emplace(path, std::move(plugin)).first->second;
+}
+
+std::string Plugin::api_version() const {
+  return fmt::format("{}.{}", api_->pjrt_api_version.major_version, api_->pjrt_api_version.minor_version);
 }
 
 const PJRT_Extension_Base* Plugin::extension(PJRT_Extension_Type type) const {

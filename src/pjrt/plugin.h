@@ -42,6 +42,9 @@ class Plugin {
     if (usable()) destroy((api_->*entry)(&args));
   }
 
+  const std::string& path() const { return path_; }
+  std::string api_version() const;
+
   // Null if the plugin has none of this type.
   const PJRT_Extension_Base* extension(PJRT_Extension_Type type) const;
 
