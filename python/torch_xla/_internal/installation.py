@@ -15,6 +15,7 @@ from torch_xla._internal import (
     optimizers,
     pickling,
     seeding,
+    sharding_calls,
     storages,
 )
 
@@ -30,6 +31,7 @@ def install() -> None:
     optimizers.install()
     pickling.install()
     seeding.install()
+    sharding_calls.install()
     storages.install()
     atexit.register(_XLAC.prepare_for_exit)
 

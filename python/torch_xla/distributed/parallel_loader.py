@@ -13,13 +13,15 @@ from typing import Any
 import torch_xla
 from torch_xla._internal import host_copies
 from torch_xla._internal.devices import DeviceLike, index_of
+from torch_xla._internal.input_sharding import InputSharding, shard_inputs
 
 
 class ParallelLoader:
     """One pass over `cpu_loader`, dealt out to `devices` in turn. A last round that cannot serve them all is dropped.
 
     `batches_per_execution` batches go into one step. The arguments about prefetching and threads have no effect, and
-    nor has `batchdim`.
+    nor has `batchdim`. In SPMD mode, `input_sharding` is a `ShardingSpec` for a batch's tensors of its rank, or a
+    dict with one for each key of the batch.
     """
 
     def __init__(
@@ -31,12 +33,11 @@ class ParallelLoader:
         loader_prefetch_size: int = 16,
         device_prefetch_size: int = 8,
         host_to_device_transfer_threads: int = 1,
-        input_sharding: None = None,
+        input_sharding: InputSharding = None,
     ) -> None:
         if batches_per_execution < 1:
             raise ValueError(f"batches_per_execution must be at least 1, but got {batches_per_execution}")
-        if input_sharding is not None:
-            raise NotImplementedError("input_sharding is not supported")
+        self._input_sharding = input_sharding
         self._cpu_loader: Any = cpu_loader
         self._batches: Iterator[Any] | None = None
         self._batches_per_execution = batches_per_execution
@@ -80,7 +81,9 @@ class ParallelLoader:
                 return
             for queue, batch in zip(self._dealt.values(), batches, strict=True):
                 queue.append(batch)
-        yield host_copies.to_device(waiting.popleft(), device)
+        batch = host_copies.to_device(waiting.popleft(), device)
+        shard_inputs(batch, self._input_sharding)
+        yield batch
 
 
 class PerDeviceLoader:

@@ -1,0 +1,1 @@
+"""Features whose interfaces torch_xla calls experimental."""
