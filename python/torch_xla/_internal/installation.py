@@ -18,6 +18,7 @@ from torch_xla._internal import (
     sharding_calls,
     storages,
 )
+from torch_xla._internal.profiling import torch_profiler
 
 
 def install() -> None:
@@ -33,6 +34,7 @@ def install() -> None:
     seeding.install()
     sharding_calls.install()
     storages.install()
+    torch_profiler.install()
     atexit.register(_XLAC.prepare_for_exit)
 
 

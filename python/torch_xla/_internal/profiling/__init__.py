@@ -1,0 +1,1 @@
+"""Collects a timeline, and writes it for Perfetto, TensorBoard and `torch.profiler`."""

@@ -1,0 +1,66 @@
+"""Adds our spans to the traces that `torch.profiler` exports. Its clock is the epoch's, like ours."""
+
+import gzip
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_xla._internal.patching import wrap
+from torch_xla._internal.profiling import chrome
+from torch_xla._internal.profiling.timeline import Profile
+
+_ATTRIBUTE = "_xla_profile"
+
+
+def install() -> None:
+    wrap(torch.autograd.profiler.profile, "_start_trace", _start)
+    wrap(torch.autograd.profiler.profile, "__exit__", _stop)
+    wrap(torch.autograd.profiler.profile, "export_chrome_trace", _export)
+
+
+def _start(start: Callable[..., None], profiler: Any) -> None:
+    start(profiler)
+    if earlier := getattr(profiler, _ATTRIBUTE, None):
+        earlier.stop()
+    setattr(profiler, _ATTRIBUTE, Profile())
+
+
+def _stop(stop: Callable[..., Any], profiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if profile := getattr(profiler, _ATTRIBUTE, None):
+            profile.finish()
+    finally:
+        result = stop(profiler, *args, **kwargs)
+    return result
+
+
+def _export(
+    export: Callable[..., Any], profiler: Any, /, path: str | os.PathLike[str], *args: Any, **kwargs: Any
+) -> Any:
+    result = export(profiler, path, *args, **kwargs)
+    if (profile := getattr(profiler, _ATTRIBUTE, None)) and Path(path).is_file():
+        _insert(profile, Path(path))
+    return result
+
+
+def _insert(profile: Profile, path: Path) -> None:
+    """Splices text. Parsing would take many times the file's size, and PyTorch does not escape every name."""
+    if not (tracks := profile.tracks()):
+        return
+    text = path.read_bytes()
+    if compressed := text.startswith(b"\x1f\x8b"):
+        text = gzip.decompress(text)
+    if (events := re.search(rb'"traceEvents":\s*\[\s*', text)) is None:
+        raise RuntimeError(f"cannot add the xla device's spans to {path}, which has no traceEvents")
+    origin = re.search(rb'"baseTimeNanoseconds":\s*(\d+)', text)
+    rest = memoryview(text)[events.end() :]
+    file: Any
+    with gzip.open(path, "wb") if compressed else path.open("wb") as file:
+        file.write(text[: events.end()])
+        chrome.write_events(file, tracks, int(origin[1]) if origin else 0, profile.dropped)
+        file.write(b"" if rest[:1] == b"]" else b",\n")
+        file.write(rest)
