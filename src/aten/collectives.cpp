@@ -45,7 +45,11 @@ Tensors record_on_device(const Collective& collective, const Tensors& tensors, c
                          const Types& types) {
   graph::Device& device = cell_of(tensors[0]).device();
   // The CPU plugin has no transport between processes.
-  const bool calls_out = graph::Runtime::get().platform().is_own_cpu;
+  const graph::Platform& platform = graph::Runtime::get().platform();
+  const bool calls_out = platform.is_own_cpu;
+  require(calls_out || platform.joins_ranks || platform.job.size == 1, ErrorKind::kNotImplemented,
+          "{}: the PJRT plugin {} does not connect the devices of different processes", collective.name(),
+          platform.library);
   if (calls_out) kernels::register_collective_handler(device.hardware().plugin());
   const auto op = std::make_shared<const CollectiveOp>(collective, given, types, calls_out);
   Tensors results;

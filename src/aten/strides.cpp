@@ -6,6 +6,7 @@
 #include <c10/util/strides.h>
 
 #include "aten/tensor.h"
+#include "aten/torch_versions.h"
 
 namespace lazuli::aten {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 using c10::MemoryFormat;
 
 // Asks TensorIterator what it would allocate, without the dispatcher, whose meta kernels may be Python.
-class ElementwiseProbe final : public at::TensorIteratorBase {
+class ElementwiseProbe final : public IteratorWithOwnOutputs {
  public:
   ElementwiseProbe(std::span<const at::Tensor> tensors, Arguments inputs) {
     at::TensorIteratorConfig config;
@@ -29,8 +30,7 @@ class ElementwiseProbe final : public at::TensorIteratorBase {
     build(config);
   }
 
-  void set_output_raw_strided(int64_t /*index*/, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                              c10::TensorOptions options) override {
+  void make_output(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::TensorOptions options) override {
     output_ =
         at::Tensor(strides.empty() ? at::detail::empty_meta(sizes, c10::kFloat, options.memory_format_opt())
                                    : at::detail::empty_strided_meta(sizes, strides, c10::kFloat));

@@ -38,8 +38,9 @@ Runtime& Runtime::get() {
   if (Runtime* runtime = if_started()) [[likely]] {
     return *runtime;
   }
+  Platform platform = Platform::from_settings();
   const std::scoped_lock lock(start_mutex);
-  if (if_started() == nullptr) started = new Runtime(Platform::from_settings());
+  if (if_started() == nullptr) started = new Runtime(std::move(platform));
   return *started;
 }
 

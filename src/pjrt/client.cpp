@@ -129,7 +129,7 @@ std::unique_ptr<Executable> Client::compile(std::string text, const Options& ove
                              .code_size = text.size(),
                              .format = kFormat.data(),
                              .format_size = kFormat.size()};
-  const std::string options = serialize_compile_options(overrides, partitioning);
+  const std::string options = serialize_compile_options(overrides, partitioning, replica_device_ids_);
   const auto compiled =
       LAZULI_PJRT_CALL(plugin_, Client_Compile, .client = handle_.get(), .program = &program,
                        .compile_options = options.data(), .compile_options_size = options.size());

@@ -1,5 +1,7 @@
 #include "pjrt/options.h"
 
+#include <algorithm>
+
 #include "base/protobuf.h"
 
 namespace lazuli::pjrt {
@@ -28,18 +30,31 @@ std::string serialize(const Partitioning& partitioning) {
   std::string assignment = number_field(kReplicaCount, 1) + number_field(kPartitionCount, count);
   for (const int64_t id : partitioning.device_ids)
     assignment += bytes_field(kPartition, number_field(kDeviceOfReplica, id));
-  std::string fields = number_field(kPartitions, count) + number_field(kUseSpmd, 1) +
-                       number_field(kUseShardy, 1) + bytes_field(kAssignment, assignment);
+  std::string fields = number_field(kReplicas, 1) + number_field(kPartitions, count) +
+                       number_field(kUseSpmd, 1) + number_field(kUseShardy, 1) +
+                       bytes_field(kAssignment, assignment);
   for (const bool is_open : partitioning.open_results) fields += number_field(kOpenResults, is_open ? 1 : 0);
   return fields;
 }
 
+std::string serialize_replicas(const std::vector<int64_t>& device_ids) {
+  std::string fields =
+      number_field(kReplicas, std::max<size_t>(device_ids.size(), 1)) + number_field(kPartitions, 1);
+  if (device_ids.empty()) return fields;
+  std::string devices;
+  for (const int64_t id : device_ids) devices += number_field(kDeviceOfReplica, id);
+  return fields +
+         bytes_field(kAssignment, number_field(kReplicaCount, device_ids.size()) +
+                                      number_field(kPartitionCount, 1) + bytes_field(kPartition, devices));
+}
+
 }  // namespace
 
-std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning) {
-  const bool is_portable = partitioning.device_ids.empty();
-  const std::string build = number_field(kDeviceOrdinal, -1) + number_field(kReplicas, 1) +
-                            (is_portable ? number_field(kPartitions, 1) : serialize(partitioning));
+std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning,
+                                      const std::vector<int64_t>& replica_device_ids) {
+  const bool is_whole = partitioning.device_ids.empty(), is_portable = is_whole && replica_device_ids.empty();
+  const std::string build = number_field(kDeviceOrdinal, -1) +
+                            (is_whole ? serialize_replicas(replica_device_ids) : serialize(partitioning));
   std::string message = bytes_field(kBuildOptions, build) + number_field(kPortable, is_portable ? 1 : 0);
   for (const auto& [name, value] : overrides) {
     message += bytes_field(kOverrides, bytes_field(kKey, name) + bytes_field(kValue, serialize(value)));

@@ -19,7 +19,9 @@ struct Partitioning {
   std::vector<bool> open_results;
 };
 
-// A serialized xla.CompileOptionsProto, with XLA's flags overridden.
-std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning = {});
+// A serialized xla.CompileOptionsProto, with XLA's flags overridden. A program that is not partitioned has a
+// replica on each of `replica_device_ids`, if there are any.
+std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning = {},
+                                      const std::vector<int64_t>& replica_device_ids = {});
 
 }  // namespace lazuli::pjrt
