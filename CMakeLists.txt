@@ -43,9 +43,12 @@ add_layer(kernels hlo pjrt)
 add_layer(aten lower kernels graph torch_libraries)
 add_layer(bindings aten Python::Module torch_python)
 
-# Kernels take only number types from PyTorch. Their loops need -O3 to be vectorised.
+set_property(SOURCE src/graph/disk_cache.cpp PROPERTY COMPILE_DEFINITIONS
+                                                      LAZULI_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+
+# The kernels' loops need these to be vectorised. None of them changes a result.
 target_link_libraries(kernels PRIVATE ffi_headers torch_libraries)
-target_compile_options(kernels PRIVATE $<$<CONFIG:Release>:-O3>)
+target_compile_options(kernels PRIVATE $<$<CONFIG:Release>:-O3> -fopenmp-simd -fno-math-errno)
 
 # Lowerings run once for each new shape, so they are built for size, which takes half the time.
 target_compile_options(lower PRIVATE $<$<CONFIG:Release>:-Os>)

@@ -2,7 +2,11 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
+# -D<variable>=... takes the place of a package that is not installed.
 function(python_value variable code)
+  if(DEFINED ${variable})
+    return()
+  endif()
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import importlib.metadata as metadata; print(${code})"
     OUTPUT_VARIABLE value OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)

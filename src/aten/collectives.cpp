@@ -6,16 +6,15 @@
 #include <utility>
 
 #include "aten/tensor.h"
+#include "aten/values.h"
 #include "base/metrics.h"
 #include "graph/runtime.h"
 #include "kernels/communicator.h"
-#include "kernels/ffi.h"
 
 namespace lazuli::aten {
 namespace {
 
 using hlo::Collective;
-using Tensors = std::vector<at::Tensor>;
 using Types = std::vector<hlo::Type>;
 
 class CollectiveOp final : public graph::Op {
@@ -23,9 +22,11 @@ class CollectiveOp final : public graph::Op {
   CollectiveOp(const Collective& collective, Types operands, Types results, bool calls_out)
       : collective_(collective), calls_out_(calls_out) {
     name = collective.name();
+    role = Role::kCollective;
+    has_effect = true;
     Hasher hasher;
     hasher.add(name).add(collective.encode());
-    for (const hlo::Type& type : operands) hasher.add(static_cast<uint64_t>(type.dtype)).add(type.dims);
+    for (const hlo::Type& type : operands) graph::add_type(hasher, type);
     fingerprint = hasher.finish();
     operand_types = std::move(operands);
     result_types = std::move(results);
@@ -50,24 +51,19 @@ Tensors record_on_device(const Collective& collective, const Tensors& tensors, c
   require(calls_out || platform.joins_ranks || platform.job.size == 1, ErrorKind::kNotImplemented,
           "{}: the PJRT plugin {} does not connect the devices of different processes", collective.name(),
           platform.library);
-  if (calls_out) kernels::register_collective_handler(device.hardware().plugin());
   const auto op = std::make_shared<const CollectiveOp>(collective, given, types, calls_out);
-  Tensors results;
-  for (const hlo::Type& type : types) {
-    results.emplace_back(make_tensor(make_storage(device, type.bytes()), to_torch(type.dtype), type.dims,
-                                     graph::Layout::row_major(type).strides));
-  }
+  return record_op(device, op, tensors);
+}
 
-  graph::Device::Recording recording(device);
-  std::vector<graph::DatumRef> operands;
-  for (const at::Tensor& tensor : tensors)
-    operands.push_back(cell_of(tensor).read(recording, view_of(tensor)));
-  operands.push_back(recording.effect_token());
-  const auto appended = recording.tape().append(op, operands);
-  const std::vector values(appended.begin(), appended.end());
-  recording.effect_token() = values.back();
-  for (size_t i = 0; i < results.size(); ++i)
-    cell_of(results[i]).write(recording, view_of(results[i]), values[i]);
+// A program that is spread over a mesh is the only rank there is.
+Tensors keep_on_this_rank(const Collective& collective, const Tensors& tensors, const Types& types) {
+  using enum Collective::Kind;
+  require(collective.kind != kSend && collective.kind != kReceive && collective.kind != kPermute,
+          ErrorKind::kNotImplemented,
+          "{}: in SPMD mode there is no other rank; use mark_sharding to move data", collective.name());
+  Tensors results;
+  for (size_t i = 0; i < tensors.size(); ++i)
+    results.push_back(tensors[i].detach().reshape(types[i].dims).clone());
   return results;
 }
 
@@ -121,6 +117,8 @@ Tensors collective(const Collective& collective, const Tensors& tensors) {
   }
   const Types types = collective.result_types(given);
   metrics::counter("xla::" + collective.name()).add();
+  if (!tensors.empty() && tensors[0].is_xla() && graph::Runtime::get().is_spmd())
+    return keep_on_this_rank(collective, tensors, types);
   return (!tensors.empty() && tensors[0].is_xla() ? record_on_device : run_on_host)(collective, tensors,
                                                                                     given, types);
 }

@@ -5,7 +5,6 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
 #include <span>
@@ -13,8 +12,11 @@
 
 #include "aten/device.h"
 #include "aten/errors.h"
+#include "aten/host_tensor.h"
 #include "aten/own_operators.h"
+#include "aten/sharding.h"
 #include "aten/tensor.h"
+#include "aten/values.h"
 #include "graph/narrowing.h"
 
 namespace lazuli::aten {
@@ -23,45 +25,21 @@ namespace {
 using at::Tensor;
 using std::optional;
 
-// The whole storage on the host, as far as it has been written. It may be the device's own memory.
-Tensor download_contents(const graph::Cell::Contents& contents, graph::Device& device) {
-  const hlo::Type type = contents.stored_type();
-  // The bytes must be let go before the datum.
-  auto held = std::pair(contents.datum, device.download(contents.datum));
-  void* const bytes = const_cast<void*>(held.second.get());  // NOLINT(cppcoreguidelines-pro-type-const-cast)
-  const Tensor stored =
-      at::from_blob(bytes, type.dims, [held = std::move(held)](void* /*bytes*/) {}, to_torch(type.dtype));
-  return contents.narrowed ? stored.to(to_torch(contents.layout->type.dtype)) : stored;
-}
-
 // A tensor to read and not to keep. The view is taken on the host, so that reading one compiles nothing.
 Tensor host_view(const Tensor& tensor) {
   graph::Cell& cell = cell_of(tensor);
   const graph::View view = view_of(tensor);
   cell.check_holds(view);
-  graph::Cell::Contents contents;
-  {
-    graph::Device::Recording recording(cell.device());
-    contents = cell.contents(recording);
-  }
+  const graph::Cell::Contents contents = contents_of(tensor);
   if (!contents.datum)
     return Tensor(at::detail::empty_cpu({}, tensor.scalar_type())).zero_().expand(tensor.sizes());
 
-  Tensor whole = download_contents(contents, cell.device());
-  if (view.same_as(contents.layout->view())) return whole;
-  const int64_t needed = view.end() * tensor.element_size(), held = contents.layout->type.bytes();
-  const bool is_row_major =
-      graph::Layout::row_major(contents.layout->type).view().same_as(contents.layout->view());
-  if (!is_row_major || needed > held) {
-    const Tensor storage = Tensor(at::detail::empty_cpu({std::max(needed, held)}, c10::kByte)).zero_();
-    Tensor laid_out(at::detail::empty_cpu({0}, whole.scalar_type()));
-    whole = laid_out.set_(storage.storage(), 0, whole.sizes(), contents.layout->strides).copy_(whole);
-  }
-  Tensor seen(at::detail::empty_cpu({0}, tensor.scalar_type()));
-  seen.set_(whole.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
-  seen._set_conj(tensor.is_conj());
-  seen._set_neg(tensor.is_neg());
-  return seen;
+  const hlo::Type stored = contents.stored_type();
+  // It may be the device's own memory.
+  Tensor whole = borrow(contents.datum, cell.device().download(contents.datum, stored), stored);
+  if (contents.narrowed) whole = whole.to(to_torch(contents.layout->type.dtype));
+  return view.same_as(contents.layout->view()) ? whole
+                                               : seen_through(laid_out(whole, *contents.layout), view);
 }
 
 // Converts on the host, so that no more bytes travel than the device keeps, and nothing needs compiling.
@@ -78,8 +56,9 @@ void upload(const Tensor& destination, const Tensor& source) {
       cell.device().upload({static_cast<const std::byte*>(rows.const_data_ptr()), rows.nbytes()}, stored);
   graph::Device::Recording recording(cell.device());
   if (!narrowed) return cell.write(recording, view, std::move(datum));
-  cell.replace(recording,
-               {std::move(datum), std::make_shared<const graph::Layout>(graph::Layout::of(view)), narrowed});
+  cell.check_writable();
+  cell.store(recording,
+             {std::move(datum), std::make_shared<const graph::Layout>(graph::Layout::of(view)), narrowed});
 }
 
 void copy_within_device(const Tensor& destination, const Tensor& source) {
@@ -93,6 +72,7 @@ void copy_within_device(const Tensor& destination, const Tensor& source) {
   }
   // Values are immutable, so the two storages can share one.
   graph::Cell& cell = cell_of(destination);
+  cell.device().flush_if_step_ended();
   graph::Device::Recording recording(cell.device());
   const graph::View to = view_of(destination), from = view_of(source);
   // Whole storages are copied as bytes. Their values keep their own types, which later programs expect.
@@ -116,10 +96,12 @@ Tensor& copy(Tensor& destination, const Tensor& source, bool /*non_blocking*/) {
   if (!destination.is_xla()) {
     destination.copy_(host_view(source));
   } else if (source.device() == destination.device()) {
+    pass_on_mark(source, destination);
     copy_within_device(destination, source);
   } else {
     upload(destination, source.is_xla() ? host_view(source) : source);
   }
+  if (destination.is_xla()) cell_of(destination).device().flush_if_due();
   return destination;
 }
 
@@ -157,6 +139,11 @@ TORCH_LIBRARY_FRAGMENT(lazuli, library) {
   library.def("assign_(Tensor(a!) self, Tensor source) -> Tensor(a!)");
 }
 
+// For replays.
+TORCH_LIBRARY_IMPL(lazuli, CPU, library) {
+  library.impl("assign_", [](Tensor& self, const Tensor& source) -> Tensor& { return self.copy_(source); });
+}
+
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("copy_", TORCH_FN(Kernel<copy>::call));
   library.impl("_to_copy", TORCH_FN(Kernel<to_copy>::call));
@@ -175,7 +162,7 @@ void adopt_uploaded_bytes(const at::Tensor& tensor) {
     graph::Device::Recording recording(cell.device());
     const graph::Cell::Contents& contents = cell.contents(recording);
     if (!contents.datum || contents.layout->type.dtype != hlo::DType::kUInt8) return;
-    if (!contents.datum->buffer || contents.datum->execution != 0) return;
+    if ((!contents.datum->buffer && !contents.datum->host) || contents.datum->execution != 0) return;
   }
   upload(tensor, host_view(tensor));
 }

@@ -22,6 +22,7 @@
 #include "aten/device.h"
 #include "aten/errors.h"
 #include "aten/own_operators.h"
+#include "aten/sharding.h"
 #include "aten/tensor.h"
 #include "graph/narrowing.h"
 
@@ -56,9 +57,9 @@ Tensor empty(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::L
 }
 
 // PyTorch's own version gives up the order of the strides of an xla tensor that has gaps.
-Tensor empty_like(const Tensor& self, optional<c10::ScalarType> dtype, optional<c10::Layout> layout,
-                  optional<c10::Device> device, optional<bool> pin_memory,
-                  optional<c10::MemoryFormat> format) {
+Tensor empty_with_strides_like(const Tensor& self, optional<c10::ScalarType> dtype,
+                               optional<c10::Layout> layout, optional<c10::Device> device,
+                               optional<bool> pin_memory, optional<c10::MemoryFormat> format) {
   if (self.is_non_overlapping_and_dense() || layout.value_or(c10::kStrided) != c10::kStrided ||
       format.value_or(c10::MemoryFormat::Preserve) != c10::MemoryFormat::Preserve) {
     return at::native::empty_like(self, dtype, layout, device, pin_memory, format);
@@ -66,6 +67,14 @@ Tensor empty_like(const Tensor& self, optional<c10::ScalarType> dtype, optional<
   const Tensor dense(at::detail::empty_strided_meta(
       self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), self.scalar_type()));
   return at::native::empty_like(dense, dtype, layout, device.value_or(self.device()), pin_memory, format);
+}
+
+Tensor empty_like(const Tensor& self, optional<c10::ScalarType> dtype, optional<c10::Layout> layout,
+                  optional<c10::Device> device, optional<bool> pin_memory,
+                  optional<c10::MemoryFormat> format) {
+  Tensor result = empty_with_strides_like(self, dtype, layout, device, pin_memory, format);
+  pass_on_sharding(self, result);
+  return result;
 }
 
 // Forward-mode gradients start as these. Ordinary zeros cost no more here.
@@ -120,6 +129,19 @@ Tensor& arange_out(const c10::Scalar& start, const c10::Scalar& end, const c10::
   return out;
 }
 
+// For replays.
+Tensor& arange_on_cpu(Tensor& self, const c10::Scalar& start, const c10::Scalar& step) {
+  Tensor wide(at::detail::empty_cpu(self.sizes(), self.is_floating_point() ? c10::kDouble : c10::kLong));
+  const auto count_up = [&]<typename Number>(Number first, Number stride) {
+    auto* const elements = wide.mutable_data_ptr<Number>();
+    for (int64_t i = 0; i < wide.numel(); ++i) elements[i] = first + static_cast<Number>(i) * stride;
+  };
+  const bool is_whole = !self.is_floating_point();
+  TORCH_CHECK(!is_whole || (start.isIntegral(true) && step.isIntegral(true)), "arange: expected integers");
+  is_whole ? count_up(start.toLong(), step.toLong()) : count_up(start.toDouble(), step.toDouble());
+  return self.copy_(wide);
+}
+
 Tensor& randperm_out(int64_t n, optional<at::Generator> generator, Tensor& out) {
   static const OwnOperator randperm("lazuli::randperm_");
   require(n >= 0, "randperm: n must be non-negative, got {}", n);
@@ -144,10 +166,12 @@ TORCH_LIBRARY_FRAGMENT(lazuli, library) {
   library.def("randperm_(Tensor(a!) self, Generator? generator) -> Tensor(a!)");
 }
 
+TORCH_LIBRARY_IMPL(lazuli, CPU, library) { library.impl("arange_", TORCH_FN(arange_on_cpu)); }
+
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("empty.memory_format", TORCH_FN(Kernel<empty>::call));
   library.impl("empty_strided", TORCH_FN(Kernel<empty_strided>::call));
-  library.impl("empty_like", TORCH_FN(empty_like));
+  library.impl("empty_like", TORCH_FN(Kernel<empty_like>::call));
   library.impl("_efficientzerotensor", TORCH_FN(Kernel<zero_tensor>::call));
   library.impl("arange.start_out", TORCH_FN(Kernel<arange_out>::call));
   library.impl("randperm.generator_out", TORCH_FN(Kernel<randperm_out>::call));

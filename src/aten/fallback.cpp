@@ -14,8 +14,10 @@
 
 #include "aten/errors.h"
 #include "aten/generator.h"
+#include "aten/tracing.h"
 #include "base/metrics.h"
 #include "base/settings.h"
+#include "graph/trace.h"
 
 namespace lazuli::aten {
 namespace {
@@ -69,6 +71,9 @@ void use_cpu_generators(const c10::OperatorHandle& op, torch::jit::Stack& stack)
     if (!op.schema().arguments()[i].type()->isSubtypeOf(
             *c10::OptionalType::create(c10::GeneratorType::get())))
       continue;
+    require(graph::Trace::current() == nullptr,
+            "{} draws its random numbers on the CPU, but in traced code every draw depends on a placeholder",
+            op.operator_name().name);
     const c10::DeviceIndex index = first_xla_device(arguments).value_or(c10::kXLA).index();
     // The CPU's generator keeps 32 bits of its seed, and a key's high bits are its better ones.
     const int64_t key = next_key(arguments[i].toOptional<at::Generator>(), index);
@@ -87,6 +92,14 @@ void check_devices(std::span<const c10::IValue> values, c10::Device expected) {
     require(may_stay || tensor.device() == expected,
             "Expected all tensors to be on the same device, but found at least two devices, {} and {}!",
             expected.str(), tensor.device().str());
+  }
+}
+
+void check_has_values(std::span<const c10::IValue> values, const std::string& name) {
+  for (const c10::IValue& value : values) {
+    if (value.isList()) check_has_values(value.toListRef(), name);
+    require(!value.isTensor() || !value.toTensor().defined() || !depends_on_placeholder(value.toTensor()),
+            "{} runs on the CPU and needs its arguments' values, but one depends on a placeholder", name);
   }
 }
 
@@ -148,7 +161,9 @@ void run_without_lowering(const c10::OperatorHandle& op, torch::jit::Stack& stac
       device && device->has_index() && op.operator_name().getNamespace() == "aten") {
     check_devices(arguments_of(op, stack), *device);
   }
+  check_has_values(arguments_of(op, stack), op.operator_name().name);
   announce(op.operator_name().name);
+  const graph::diagnostics::FallingBack falling_back(op.operator_name().name);
   use_cpu_generators(op, stack);
   at::native::cpu_fallback(op, &stack, /*error_on_views=*/true);
 }

@@ -11,6 +11,7 @@
 
 #include "aten/device.h"
 #include "aten/errors.h"
+#include "graph/trace.h"
 
 namespace lazuli::aten {
 namespace {
@@ -51,8 +52,7 @@ class Generator final : public c10::GeneratorImpl {
 
   uint64_t state() const { return saved_.state; }
 
-  // A congruential step of full period. Adding 1 would make seed n + 1 replay seed n's stream.
-  void advance() { saved_.state = (saved_.state * 6364136223846793005 + 1442695040888963407) & kStateMask; }
+  void advance() { saved_.state = key_after(static_cast<int64_t>(saved_.state)); }
 
  private:
   Generator* clone_impl() const override {
@@ -111,7 +111,17 @@ void seed_default_generators(uint64_t seed) {
   }
 }
 
+// A congruential step of full period. Adding 1 would make seed n + 1 replay seed n's stream.
+int64_t key_after(int64_t key) {
+  return static_cast<int64_t>((static_cast<uint64_t>(key) * 6364136223846793005 + 1442695040888963407) &
+                              kStateMask);
+}
+
 int64_t next_key(const std::optional<at::Generator>& generator, c10::DeviceIndex index) {
+  require(graph::Trace::current() == nullptr || !generator || !generator->defined() ||
+              *generator == default_generator(index),
+          ErrorKind::kValue,
+          "a traced function draws from the device's default generator, and takes no other");
   Generator& source =
       implementation(generator && generator->defined() ? *generator : default_generator(index));
   const std::scoped_lock lock(source.mutex_);

@@ -18,6 +18,8 @@ void seed_default_generators(uint64_t seed);
 // From the device's default generator if none is given.
 int64_t next_key(const std::optional<at::Generator>& generator, c10::DeviceIndex index);
 
+int64_t key_after(int64_t key);
+
 int64_t state_of(const at::Generator& generator);
 
 }  // namespace lazuli::aten

@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "aten/call_pattern.h"
 #include "hlo/elementwise.h"
 
 namespace lazuli::aten {
@@ -43,6 +44,11 @@ void LoweredOp::infer() {
     if (!outcome.operands[i].same_as(operands[i])) changed_operands.push_back(i);
   }
   for (const Value result : collect(outcome)) result_types.push_back(result.type());
+  can_fault = !scratch.faults().empty();
+}
+
+std::vector<std::string> LoweredOp::attributes(std::span<const int64_t> scalars) const {
+  return pattern->attributes(scalars);
 }
 
 Values LoweredOp::lower(const Values& operands, const Values& scalars) const {

@@ -1,7 +1,8 @@
-// A lowering with one call's attributes and types, as the tape holds it. It keeps nothing of PyTorch's, so
-// that it can be lowered on the compiler's thread.
+// A lowering with one call's attributes and types, as the tape holds it. It keeps no tensor, so that it can
+// be lowered on the compiler's thread.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "lower/registry.h"
 
 namespace lazuli::aten {
+
+class CallPattern;
 
 class LoweredOp final : public graph::Op {
  public:
@@ -34,6 +37,11 @@ class LoweredOp final : public graph::Op {
 
   hlo::Values lower(const hlo::Values& operands, const hlo::Values& scalars) const override;
 
+  std::string qualified_name() const override { return full_name; }
+  std::vector<std::string> attributes(std::span<const int64_t> scalars) const override;
+
+  std::string full_name;
+  std::shared_ptr<const CallPattern> pattern;
   const lower::Lowering* lowering = nullptr;
   std::vector<Input> inputs;
   std::optional<hlo::DType> common_dtype;
@@ -43,6 +51,7 @@ class LoweredOp final : public graph::Op {
   // Found by `infer`. A result's type is the one that it had before it was cast for its destination.
   std::vector<std::optional<hlo::Type>> natural_results;
   std::vector<size_t> changed_operands;
+  bool can_fault = false;
 
  private:
   struct Outcome {

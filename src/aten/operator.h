@@ -99,6 +99,7 @@ void visit_arguments(const Operator& op, Arguments arguments, Visitor& visitor) 
         visitor.seed(argument);
         break;
       case kUnused:
+        visitor.unused(*argument);
         break;
       default:
         argument->isNone() ? visitor.none() : visitor.attribute(*argument);

@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "aten/call_pattern.h"
 #include "aten/dtype.h"
 #include "aten/strides.h"
 
@@ -39,6 +40,7 @@ class Describer {
   }
 
   void list(size_t /*size*/) {}
+  void unused(const c10::IValue& /*value*/) {}
   void attribute(const c10::IValue& value) { op_.inputs.back().attribute = to_attribute(value, kind_); }
 
   void none() {
@@ -72,7 +74,7 @@ class Describer {
   }
 
   void seed(const c10::IValue* /*generator*/) {
-    ++op_.scalar_count;
+    op_.seeds.push_back(op_.scalar_count++);
     add({.from = From::kScalars});
   }
 
@@ -154,6 +156,11 @@ Plan make_plan(const Operator& op, Arguments arguments, const Hash& key) {
   lowered->name = op.name;
   lowered->fingerprint = key;
   lowered->lowering = op.lowering;
+  // A record is no longer in place.
+  const std::string& full_name = op.handle.operator_name().name;
+  lowered->full_name = full_name.substr(
+      0, full_name.size() - (full_name.ends_with('_') && !full_name.ends_with("__") ? 1 : 0));
+  lowered->pattern = std::make_shared<const CallPattern>(op, arguments);
   Describer describer(*lowered);
   visit_arguments(op, arguments, describer);
   if (op.lowering->operand_check != nullptr) op.lowering->operand_check(describer.promoted_dtypes());

@@ -85,6 +85,12 @@ class Call {
     }
   }
 
+  // The CPU's kernel does use it, in a replay.
+  void unused(const c10::IValue& value) {
+    if (value.isTensor()) return tag(value.toTensor().defined() ? Tag::kDevice : Tag::kNone);
+    value.isNone() ? none() : attribute(value);
+  }
+
   void seed(const c10::IValue* generator) {
     seed_ = {words.size(), generator};
     words.push_back(0);
@@ -260,11 +266,13 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   if (op.lowering->check != nullptr) op.lowering->check(call.numbers, plan->op->result_types[0].dtype);
   if (call.element) check_fits(*call.element, to_torch(plan->op->result_types[0].dtype));
 
+  call.device().flush_if_step_ended();
   Tensors results = result_tensors(op, arguments, call, *plan);
   call.draw_seed();
   append(op, call, *plan, results);
   op.counter->add();
   push_results(op, results, stack);
+  call.device().flush_if_due();
 }
 
 }  // namespace lazuli::aten

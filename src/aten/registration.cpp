@@ -9,6 +9,7 @@
 
 #include "aten/errors.h"
 #include "aten/recorder.h"
+#include "aten/torch_versions.h"
 
 namespace lazuli::aten {
 namespace {
@@ -58,7 +59,8 @@ std::vector<Operator> served_by(const lower::Lowering& lowering, const Overloads
       if (auto op = Operator::match(at->second, lowering)) served.push_back(*std::move(op));
     }
   }
-  require(!served.empty(), "the lowering of {} fits none of that operator's overloads", lowering.name);
+  require(!served.empty() || is_newer_than_torch(lowering.name),
+          "the lowering of {} fits none of that operator's overloads", lowering.name);
   return served;
 }
 

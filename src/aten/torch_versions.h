@@ -3,21 +3,35 @@
 
 #include <ATen/TensorIterator.h>
 
+#include <string_view>
+
 namespace lazuli::aten {
+
+// A lowering that fits no overload is a mistake, unless this PyTorch is older than the operator.
+constexpr bool is_newer_than_torch([[maybe_unused]] std::string_view operator_name) {
+#if __has_include(<ATen/ops/_upsample_lanczos2d_aa.h>)
+  return false;
+#else
+  return operator_name.starts_with("_upsample_lanczos2d_aa");
+#endif
+}
 
 // A TensorIterator that leaves its outputs to `make_output`.
 class IteratorWithOwnOutputs : public at::TensorIteratorBase {
  protected:
   virtual void make_output(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::TensorOptions options) = 0;
 
-  void set_output_raw_strided(int64_t /*index*/, c10::IntArrayRef sizes, c10::IntArrayRef strides,
 #if __has_include(<ATen/core/Dimname.h>)
-                              c10::TensorOptions options, at::DimnameList /*names*/) final{
+  void set_output_raw_strided(int64_t /*index*/, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                              c10::TensorOptions options, at::DimnameList /*names*/) final {
+    make_output(sizes, strides, options);
+  }
 #else
+  void set_output_raw_strided(int64_t /*index*/, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                               c10::TensorOptions options) final {
+    make_output(sizes, strides, options);
+  }
 #endif
-      make_output(sizes, strides, options);
-}
-};  // namespace lazuli::aten
+};
 
 }  // namespace lazuli::aten

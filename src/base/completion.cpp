@@ -39,6 +39,10 @@ void Completion::wait() const {
 
 int Completion::unfinished() { return unfinished_count; }
 
+void allow_interruption() {
+  current_waiter.load()([has_waited = false]() mutable { return std::exchange(has_waited, true); });
+}
+
 void set_waiter(Waiter waiter) { current_waiter = waiter; }
 
 }  // namespace lazuli

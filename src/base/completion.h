@@ -42,4 +42,7 @@ class Completion {
 using Waiter = void (*)(const std::function<bool()>& wait_briefly);
 void set_waiter(Waiter waiter);
 
+// For long work on the caller's own thread: lets the waiter do once what it does between brief waits.
+void allow_interruption();
+
 }  // namespace lazuli

@@ -7,6 +7,10 @@ PYBIND11_MODULE(_XLAC, module) {
   bind_runtime(module);
   bind_metrics(module);
   bind_tensors(module);
+  bind_tracing(module);
+  bind_sharding(module);
+  bind_diagnostics(module);
+  bind_interchange(module);
   bind_operators(module);
   bind_collectives(module);
   bind_gloo(module);

@@ -30,7 +30,7 @@ class TorchStore final : public pjrt::Store {
   c10::intrusive_ptr<c10d::Store> store_;
 };
 
-// From a `torch_xla._internal.plugins.Start`.
+// From a `torch_xla._internal.plugins.starting.Start`.
 Platform platform_of(const py::object& start) {
   Platform platform{.library = start.attr("library").cast<std::string>(),
                     .client_options = start.attr("client_options").cast<pjrt::NamedValues>(),
@@ -67,12 +67,6 @@ void bind_plugins(py::module_& module) {
   module.def("set_plugin_finder", set_plugin_finder);
   module.def("describe_plugin", describe_plugin, WithoutGil());
   module.def("requested_device_count", Platform::requested_device_count);
-  module.def("register_plugin", [](const std::string&, const std::string& path, const std::string&) {
-    Platform::set_finder(path, [](const std::string& type) -> Platform {
-      if (const char* named = std::getenv("PJRT_LIBRARY_PATH")) return {.library = named};
-      fail("PJRT_DEVICE is '{}', which is not a known device type", type);
-    });
-  });
 }
 
 }  // namespace lazuli::bindings

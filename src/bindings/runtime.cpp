@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,17 +17,21 @@ namespace {
 using graph::Runtime;
 
 // Every device is served even if one fails, and then the first failure is raised.
-void for_each_device(void (graph::Device::*action)()) {
+void for_each_device(const std::function<void(graph::Device&)>& action) {
   if (Runtime::if_started() == nullptr) return;
   std::optional<Error> first_error;
   for (graph::Device& device : Runtime::get().devices()) {
     try {
-      (device.*action)();
+      action(device);
     } catch (const Error& error) {
       if (!first_error) first_error = error;
     }
   }
   if (first_error) throw Error(*first_error);
+}
+
+void flush(graph::Cause cause) {
+  for_each_device([cause](graph::Device& device) { device.flush(cause); });
 }
 
 std::optional<std::string> last_flushed() {
@@ -59,7 +64,14 @@ void bind_runtime(py::module_& module) {
   module.def("current_device", [] { return int64_t{aten::current_device_index()}; });
   module.def("set_default_device", aten::set_default_device, WithoutGil());
 
-  module.def("flush", [] { for_each_device(&graph::Device::flush); }, WithoutGil());
+  module.def("flush", [] { flush(graph::Cause::kAsked); }, WithoutGil());
+  module.def("flush_compiled", [] { flush(graph::Cause::kAskedForProgram); }, WithoutGil());
+  module.def("end_unmarked_step", [](bool has_ended) { graph::Device::has_unmarked_step_ended = has_ended; });
+  module.def("in_step", [] { return graph::Device::in_step; });
+  module.def("set_in_step", [](bool is_inside) { graph::Device::in_step = is_inside; });
+  module.def("is_eager", [] { return graph::Device::is_eager.load(); });
+  module.def("set_eager", [](bool enabled) { graph::Device::is_eager = enabled; });
+  module.def("settle", [] { for_each_device(&graph::Device::settle); }, WithoutGil());
   module.def("forbid_flush", graph::Device::forbid_flush);
   module.def("wait", [] { for_each_device(&graph::Device::wait); }, WithoutGil());
   module.def("wait_for_device", [](int64_t index) { Runtime::get().device(index).wait(); }, WithoutGil());
@@ -68,6 +80,12 @@ void bind_runtime(py::module_& module) {
   module.def(
       "set_compile_options",
       [](const pjrt::Options& options) { Runtime::get().compiler().set_options(options); }, WithoutGil());
+  module.def(
+      "open_disk_cache",
+      [] {
+        if (Runtime::if_started() != nullptr) Runtime::get().compiler().open_disk_cache();
+      },
+      WithoutGil());
   module.def(
       "cached_programs",
       [] { return Runtime::if_started() != nullptr ? Runtime::get().compiler().cached_programs() : 0; },

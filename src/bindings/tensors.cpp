@@ -11,6 +11,7 @@
 
 #include "aten/generator.h"
 #include "aten/tensor.h"
+#include "aten/values.h"
 #include "bindings/topics.h"
 #include "graph/barrier.h"
 #include "hlo/precision.h"
@@ -30,19 +31,13 @@ void optimization_barrier(const std::vector<at::Tensor>& tensors) {
   }
 }
 
-graph::Cell::Contents contents_of(const at::Tensor& tensor) {
-  graph::Cell& cell = aten::cell_of(tensor);
-  graph::Device::Recording recording(cell.device());
-  return cell.contents(recording);
-}
-
 // Afterwards the tensors that were not written have their old values again, so that they do not become
 // outputs of the program, to be lost if it fails.
 py::object call_behind_barrier(const std::vector<at::Tensor>& tensors, const py::function& function) {
   std::vector<graph::Cell::Contents> before, behind;
-  std::ranges::transform(tensors, std::back_inserter(before), contents_of);
+  std::ranges::transform(tensors, std::back_inserter(before), aten::contents_of);
   optimization_barrier(tensors);
-  std::ranges::transform(tensors, std::back_inserter(behind), contents_of);
+  std::ranges::transform(tensors, std::back_inserter(behind), aten::contents_of);
   const auto restore = c10::make_scope_exit([&] {
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (!aten::has_cell(tensors[i])) continue;

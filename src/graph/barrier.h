@@ -11,7 +11,4 @@ namespace lazuli::graph {
 // from, and uses none of them before it has computed them all and the result that was last recorded.
 void record_barrier(Device::Recording& recording, std::span<Cell* const> cells);
 
-// Such an op may be lowered with more operands than it was recorded with, and then has more results.
-bool is_barrier(const Op& op);
-
 }  // namespace lazuli::graph

@@ -1,80 +1,37 @@
 #include "graph/cell.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
-#include <functional>
-#include <mutex>
-#include <string_view>
 #include <utility>
-#include <vector>
 
-#include "base/lru_cache.h"
+#include "graph/access.h"
 #include "graph/narrowing.h"
-#include "hlo/elementwise.h"
-#include "hlo/shape.h"
+#include "graph/sharding_ops.h"
+#include "graph/trace.h"
 
 namespace lazuli::graph {
 namespace {
 
 using hlo::DType;
-using hlo::Values;
+using hlo::ShardingRef;
 
-constexpr size_t kAccessesRemembered = 8192;
+// Above all that a process can map, and still a positive int64.
+constexpr uint64_t kFirstAddress = uint64_t{1} << 62;
+std::atomic<uint64_t> addresses_used = 0;
 
 uint64_t reserve_addresses(int64_t bytes) {
-  // Above all that a process can map, and still a positive int64. Storages too large to be real need no more
-  // than a distinct start, and would use the range up.
-  constexpr uint64_t kFirst = uint64_t{1} << 62, kAlignment = 64, kLargest = uint64_t{1} << 40;
-  static std::atomic<uint64_t> used = 0;
+  // Storages too large to be real need no more than a distinct start, and would use the range up.
+  constexpr uint64_t kAlignment = 64, kLargest = uint64_t{1} << 40;
   const uint64_t length = (std::min<uint64_t>(bytes, kLargest) / kAlignment + 1) * kAlignment;
-  return kFirst + used.fetch_add(length, std::memory_order_relaxed) % kFirst;
+  return kFirstAddress + addresses_used.fetch_add(length, std::memory_order_relaxed) % kFirstAddress;
 }
 
-// A read or a write through a view, of a storage with a given layout or with no value yet; or a
-// conversion from the layout's dtype to the view's.
-class Access final : public Op {
- public:
-  enum class Kind : uint8_t { kZeros, kRead, kWrite, kConvert };
-
-  static std::shared_ptr<const Op> get(Kind kind, const Layout* layout, const View& view) {
-    static std::mutex mutex;
-    static auto& remembered = *new LruCache<std::shared_ptr<const Op>>(kAccessesRemembered);
-    Hasher hasher;
-    hasher.add(static_cast<uint64_t>(kind));
-    if (layout != nullptr) layout->view().add_to(hasher);
-    view.add_to(hasher);
-    const std::scoped_lock lock(mutex);
-    if (const auto* op = remembered.find(hasher.finish())) return *op;
-    auto op =
-        std::make_shared<const Access>(kind, layout != nullptr ? *layout : Layout{}, view, hasher.finish());
-    remembered.insert(op->fingerprint, op);
-    return op;
-  }
-
-  Access(Kind kind, Layout layout, const View& view, const Hash& key)
-      : kind_(kind), layout_(std::move(layout)), lists_(Layout::of(view)), view_(view) {
-    view_.sizes = lists_.type.dims;
-    view_.strides = lists_.strides;
-    name = std::array{"empty", "read_view", "write_view", "convert"}[static_cast<size_t>(kind)];
-    fingerprint = key;
-    if (kind != Kind::kZeros) operand_types.push_back(layout_.type);
-    if (kind == Kind::kWrite) operand_types.push_back(lists_.type);
-    result_types = {kind == Kind::kWrite ? layout_.type : lists_.type};
-  }
-
-  Values lower(const Values& operands, const Values& /*scalars*/) const override {
-    if (kind_ == Kind::kZeros) return {hlo::full(0, lists_.type)};
-    if (kind_ == Kind::kRead) return {read_view(operands[0], layout_, view_)};
-    if (kind_ == Kind::kConvert) return {convert(operands[0], view_.dtype)};
-    return {write_view(operands[0], layout_, view_, operands[1])};
-  }
-
- private:
-  Kind kind_;
-  Layout layout_;
-  Layout lists_;  // Owns what view_ borrows.
-  View view_;
-};
+Hash key_of(const View& view) {
+  Hasher hasher;
+  view.add_to(hasher);
+  return hasher.finish();
+}
 
 DatumRef record_read(Tape& tape, DatumRef contents, const Layout& layout, const View& view) {
   if (view.same_as(layout.view())) return contents;
@@ -107,6 +64,8 @@ bool keeps_all_bits(DType dtype) { return dtype != DType::kBool && widened(dtype
 Cell::Cell(Device& device, int64_t bytes)
     : device_(device), bytes_(bytes), address_(reserve_addresses(bytes)) {}
 
+uint64_t Cell::next_address() { return kFirstAddress + addresses_used % kFirstAddress; }
+
 bool Cell::is_covered_by(const View& view) const {
   return view.numel() * byte_width(view.dtype) == bytes_ && view.is_dense_from_start();
 }
@@ -118,6 +77,17 @@ void Cell::check_holds(const View& view) const {
 }
 
 DatumRef Cell::read(Device::Recording& recording, const View& view) const {
+  if (marked_views_.empty()) [[likely]] {
+    return read_unmarked(recording, view);
+  }
+  DatumRef value = read_unmarked(recording, view);
+  const ShardingRef sharding = mark_of(view);
+  return sharding && view.numel() != 0
+             ? record_constraint(recording.tape(), {std::move(value), view.type()}, sharding)
+             : value;
+}
+
+DatumRef Cell::read_unmarked(Device::Recording& recording, const View& view) const {
   Tape& tape = recording.tape();
   if (contents_.datum && view.same_as(contents_.layout->view())) return widen(tape, contents_);
   check_holds(view);
@@ -128,6 +98,7 @@ DatumRef Cell::read(Device::Recording& recording, const View& view) const {
 
 void Cell::write(Device::Recording& recording, const View& view, DatumRef value) {
   if (view.numel() == 0) return;
+  check_writable();
   if (contents_.datum && view.same_as(contents_.layout->view())) {
     assign(recording, {std::move(value), contents_.layout});
   } else if (is_covered_by(view)) {
@@ -147,6 +118,22 @@ void Cell::assign(Device::Recording& recording, Contents contents) {
     contents.datum = record_convert(recording.tape(), std::move(contents.datum), contents.layout->type,
                                     *contents.narrowed);
   }
+  store(recording, std::move(contents));
+}
+
+void Cell::store(Device::Recording& recording, Contents contents) {
+  const bool is_sharded =
+      contents_.datum && contents_.datum->sharding && (is_marked_ || is_split(contents_.datum->sharding));
+  if (is_sharded && contents.datum && contents.layout->type.dtype == contents_.layout->type.dtype &&
+      contents.layout->type.numel() == contents_.layout->type.numel()) [[unlikely]] {
+    const hlo::DType stored = contents.stored_type().dtype;
+    const Layout from{{stored, contents.layout->type.dims}, contents.layout->strides};
+    const Layout to{{stored, contents_.layout->type.dims}, contents_.layout->strides};
+    contents.layout = contents_.layout;
+    contents.datum =
+        recording.shard({record_read(recording.tape(), std::move(contents.datum), from, to.view()), to.type},
+                        contents_.datum->sharding);
+  }
   replace(recording, std::move(contents));
 }
 
@@ -156,9 +143,10 @@ void Cell::replace(Device::Recording& /*recording*/, Contents contents) {
 }
 
 void Cell::copy_from(Device::Recording& recording, const Cell& other) {
+  check_writable();
   if (!other.contents_.datum || bytes_ == 0) return replace(recording, {});
   const hlo::Type& type = other.contents_.layout->type;
-  if (type.bytes() <= bytes_) return replace(recording, other.contents_);
+  if (type.bytes() <= bytes_) return store(recording, other.contents_);
   const auto flat = flat_layout(bytes_ % byte_width(type.dtype) == 0 ? type.dtype : DType::kUInt8, bytes_);
   replace(recording, {other.read(recording, flat->view()), flat});
 }
@@ -187,10 +175,76 @@ void Cell::write_part(Device::Recording& recording, const View& view, DatumRef v
   const bool may_narrow = !contents_.datum || (contents_.narrowed && !changes_dtype);
   const bool keeps_layout = contents_.datum && !changes_dtype && contents_.layout->type.bytes() == bytes_;
   const auto layout = keeps_layout ? contents_.layout : flat_layout(view.dtype, bytes_);
-  std::array operands{read(recording, layout->view()), std::move(value)};
+  std::array operands{read_unmarked(recording, layout->view()), std::move(value)};
   Contents written{
       recording.tape().append(Access::get(Access::Kind::kWrite, layout.get(), view), operands)[0], layout};
-  may_narrow ? assign(recording, std::move(written)) : replace(recording, std::move(written));
+  may_narrow ? assign(recording, std::move(written)) : store(recording, std::move(written));
+}
+
+void Cell::check_writable() const {
+  const Trace* const trace = Trace::current();
+  require(trace == nullptr || address_ >= trace->first_address, ErrorKind::kNotImplemented,
+          "traced code, such as the body of a loop, cannot write to a tensor from outside; pass the tensor "
+          "in, and "
+          "return its new value");
+}
+
+void Cell::become_placeholder(Device::Recording& /*recording*/, const View& view) {
+  const ShardingRef sharding = contents_.datum ? contents_.datum->sharding : nullptr;
+  if (!sharding) {
+    const auto whole =
+        is_covered_by(view)
+            ? std::make_shared<const Layout>(Layout::of(view))
+            : flat_layout(bytes_ % byte_width(view.dtype) == 0 ? view.dtype : DType::kUInt8, bytes_);
+    contents_ = {.layout = whole,
+                 .narrowed = contents_.layout && contents_.layout->type == whole->type ? contents_.narrowed
+                                                                                       : std::nullopt};
+  }
+  contents_.datum = make_placeholder();
+  contents_.datum->sharding = sharding;
+}
+
+void Cell::set_sharding(Device::Recording& recording, const View& view, const ShardingRef& sharding) {
+  check_holds(view);
+  std::erase_if(marked_views_, [&](const auto& marked) { return marked.first == key_of(view); });
+  if (view.numel() == 0 || view.conjugate || view.negative || !is_covered_by(view)) {
+    marked_views_.emplace_back(key_of(view), sharding);
+    return;
+  }
+  Contents contents = contents_;
+  if (!contents.datum || !view.same_as(contents.layout->view()))
+    contents = {read_unmarked(recording, view), std::make_shared<const Layout>(Layout::of(view))};
+  contents.datum = recording.shard({contents.datum, contents.stored_type()}, sharding);
+  replace(recording, std::move(contents));
+}
+
+void Cell::mark_sharding(Device::Recording& recording, const View& view, const ShardingRef& sharding) {
+  set_sharding(recording, view, sharding);
+  is_marked_ |= !mark_of(view);
+}
+
+void Cell::clear_sharding(Device::Recording& recording) {
+  marked_views_.clear();
+  is_marked_ = false;
+  if (!contents_.datum || !contents_.datum->sharding) return;
+  Contents contents = contents_;
+  const auto whole = hlo::Sharding::replicated(contents.layout->type.rank(),
+                                               std::ssize(contents.datum->sharding->devices()));
+  if (!contents.datum->is_placeholder)
+    contents.datum = record_constraint(recording.tape(), {contents.datum, contents.stored_type()}, whole);
+  contents.datum->sharding = nullptr;
+  replace(recording, std::move(contents));
+}
+
+ShardingRef Cell::mark_of(const View& view) const {
+  const auto found = std::ranges::find(marked_views_, key_of(view), &MarkedView::first);
+  return found == marked_views_.end() ? nullptr : found->second;
+}
+
+ShardingRef Cell::sharding_of(Device::Recording& /*recording*/, const View& view) const {
+  if (ShardingRef marked = marked_views_.empty() ? nullptr : mark_of(view)) return marked;
+  if (!contents_.datum || !contents_.datum->sharding) return nullptr;
+  return sharding_through(contents_.datum->sharding, *contents_.layout, view);
 }
 
 }  // namespace lazuli::graph

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "graph/device.h"
 #include "graph/view.h"
@@ -31,6 +33,9 @@ class Cell {
   // Distinct cells have disjoint ranges [address, address + bytes). Nothing is mapped there.
   uint64_t address() const { return address_; }
 
+  // That of the next cell to be made. Those made before have lower ones.
+  static uint64_t next_address();
+
   // Whether the view reaches every byte of the storage once.
   bool is_covered_by(const View& view) const;
 
@@ -42,15 +47,36 @@ class Cell {
   DatumRef read(Device::Recording& recording, const View& view) const;
   void write(Device::Recording& recording, const View& view, DatumRef value);
 
-  // Both replace the whole value; where it is shorter than the storage, zeros follow. The first narrows the
-  // value if the settings say so.
+  // All three replace the whole value; where it is shorter than the storage, zeros follow. The first two keep
+  // the storage's sharding, and the first also narrows the value if the settings say so.
   void assign(Device::Recording& recording, Contents contents);
+  void store(Device::Recording& recording, Contents contents);
   void replace(Device::Recording& recording, Contents contents);
 
   // Takes as many of the other's bytes as fit.
   void copy_from(Device::Recording& recording, const Cell& other);
 
+  // Throws in a trace that is younger than the cell.
+  void check_writable() const;
+
+  // Forgets the value, and keeps the sharding.
+  void become_placeholder(Device::Recording& recording, const View& view);
+
+  // A view of the whole storage gives it its layout and the sharding. For any other, the sharding holds for
+  // reads through that very view. Marking is what the user asked for, and setting what a tensor inherits.
+  void mark_sharding(Device::Recording& recording, const View& view, const hlo::ShardingRef& sharding);
+  void set_sharding(Device::Recording& recording, const View& view, const hlo::ShardingRef& sharding);
+  void clear_sharding(Device::Recording& recording);
+  hlo::ShardingRef sharding_of(Device::Recording& recording, const View& view) const;
+  bool is_marked(Device::Recording& /*recording*/, const View& view) const {
+    return is_marked_ || mark_of(view);
+  }
+
  private:
+  using MarkedView = std::pair<Hash, hlo::ShardingRef>;
+
+  hlo::ShardingRef mark_of(const View& view) const;
+  DatumRef read_unmarked(Device::Recording& recording, const View& view) const;
   void write_bytes(Device::Recording& recording, const View& view, DatumRef value);
   void write_part(Device::Recording& recording, const View& view, DatumRef value);
 
@@ -58,6 +84,8 @@ class Cell {
   const int64_t bytes_;
   const uint64_t address_;
   Contents contents_;
+  bool is_marked_ = false;
+  std::vector<MarkedView> marked_views_;
 };
 
 }  // namespace lazuli::graph

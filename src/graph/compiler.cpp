@@ -1,12 +1,20 @@
 #include "graph/compiler.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
 #include <utility>
 
 #include "base/attempt.h"
 #include "base/metrics.h"
 #include "base/process.h"
 #include "base/settings.h"
+#include "base/timeline.h"
+#include "graph/disk_cache.h"
+#include "graph/hlo_proto.h"
+#include "graph/lowering.h"
 
 namespace lazuli::graph {
 namespace {
@@ -18,12 +26,23 @@ Hash hash_of(const pjrt::Options& options) {
   return Hasher().add(pjrt::serialize_compile_options(options)).finish();
 }
 
-// XNNPACK fails at run time beyond six dimensions, and XLA may move a reduction ahead of reshapes.
-pjrt::Options suited_to(const Module& module, pjrt::Options options) {
-  constexpr int64_t kHighestXnnpackRank = 6;
-  if (module.highest_reduced_rank > kHighestXnnpackRank)
-    options.erase("xla_cpu_experimental_xnn_fusion_type");
-  return options;
+constexpr const char* kDisabledPasses = "xla_disable_hlo_passes";
+
+void disable_passes(pjrt::Options& options, const std::string& names) {
+  const auto [entry, is_new] = options.try_emplace(kDisabledPasses, names);
+  if (auto* const passes = is_new ? nullptr : std::get_if<std::string>(&entry->second))
+    *passes += "," + names;
+}
+
+// On a thread whose stack is deep enough, and so that Ctrl-C can end the wait. `work` must own what it uses.
+template <typename Work>
+auto in_background(Work work) {
+  const auto outcome = std::make_shared<std::pair<Completion, decltype(work())>>();
+  const auto run = [outcome, work] { outcome->first.finish(error_of([&] { outcome->second = work(); })); };
+  if (const auto error = error_of([&] { process::run_in_background(run); })) outcome->first.finish(error);
+  outcome->first.wait();
+  if (const auto& error = outcome->first.error()) throw Error(*error);
+  return std::move(outcome->second);
 }
 
 int64_t largest_result(const Op& op) {
@@ -44,40 +63,46 @@ Error explain(const Error& error, const Graph& graph, const Program& program) {
 
 }  // namespace
 
-Compiler::Compiler(const pjrt::Client& client, pjrt::Options defaults, int64_t memory_limit)
-    : client_(client),
-      defaults_(std::move(defaults)),
+Compiler::Compiler(const Platform& platform, pjrt::Client& client, int64_t memory_limit)
+    : platform_(platform),
+      client_(client),
       memory_limit_(memory_limit),
-      options_(defaults_),
-      options_hash_(hash_of(defaults_)),
+      options_(platform.compile_options),
+      options_hash_(hash_of(options_)),
       accepted_options_{options_hash_},
-      cache_(settings::integer("XLA_COMPILATION_CACHE_SIZE", kDefaultCacheSize, 1, 1 << 20)) {}
+      cache_(settings::integer("XLA_COMPILATION_CACHE_SIZE", kDefaultCacheSize, 1, 1 << 20)),
+      disk_(DiskCache::from_settings(platform, client)) {}
 
-std::shared_ptr<const Program> Compiler::program_for(Graph graph) {
+Hash Compiler::with_options(const Hash& graph_key) const {
+  return Hasher().add(graph_key).add(options_hash_).finish();
+}
+
+std::shared_ptr<const Program> Compiler::find(const Hash& graph_key) {
   static auto& hits = metrics::counter("CachedCompile");
-  static auto& misses = metrics::counter("UncachedCompile");
-  const Hash graph_key = graph.key();
   const std::scoped_lock lock(mutex_);
-  const Hash key = Hasher().add(graph_key).add(options_hash_).finish();
-  if (const auto* cached = cache_.find(key)) {
-    hits.add();
-    return *cached;
-  }
-  misses.add();
-  auto program = start(key, std::move(graph), options_);
-  cache_.insert(key, program);
-  return program;
+  const auto* const cached = cache_.find(with_options(graph_key));
+  if (cached == nullptr) return nullptr;
+  hits.add();
+  return *cached;
+}
+
+bool Compiler::is_on_disk(const Hash& graph_key) const {
+  const std::scoped_lock lock(mutex_);
+  return disk_ && disk_->has(with_options(graph_key));
+}
+
+void Compiler::open_disk_cache() {
+  const std::scoped_lock lock(mutex_);
+  disk_ = DiskCache::from_settings(platform_, client_);
 }
 
 void Compiler::set_options(const pjrt::Options& overrides) {
   pjrt::Options options = overrides;
-  options.insert(defaults_.begin(), defaults_.end());
+  const pjrt::Options& defaults = platform_.compile_options;
+  options.insert(defaults.begin(), defaults.end());
   // Results are only right without the passes that we disable, so the user's come in addition.
-  if (constexpr const char* kPasses = "xla_disable_hlo_passes";
-      defaults_.contains(kPasses) && overrides.contains(kPasses)) {
-    if (auto* const passes = std::get_if<std::string>(&options[kPasses]))
-      *passes += "," + std::get<std::string>(defaults_.at(kPasses));
-  }
+  if (defaults.contains(kDisabledPasses) && overrides.contains(kDisabledPasses))
+    disable_passes(options, std::get<std::string>(defaults.at(kDisabledPasses)));
   const Hash hash = hash_of(options);
   const std::scoped_lock lock(mutex_);
   if (!accepted_options_.contains(hash)) {
@@ -95,15 +120,12 @@ size_t Compiler::cached_programs() const {
 }
 
 // On another thread, so that Ctrl-C can end the wait. The compile then goes on, and is not wasted.
-std::shared_ptr<const Program> Compiler::start(const Hash& key, Graph graph,
-                                               const pjrt::Options& options) const {
-  auto program = std::make_shared<Program>();
-  program->key = key;
-  auto work = [this, program, options, graph = std::move(graph)] {
-    static auto& compile_time = metrics::metric("CompileTime");
-    const metrics::Stopwatch stopwatch;
-    std::optional<Error> error = error_of([&] { compile(graph, options, *program); });
-    compile_time.add(stopwatch.nanoseconds());
+std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, Graph graph) {
+  const std::scoped_lock lock(mutex_);
+  auto program = std::make_shared<Program>(with_options(graph_key), graph.family(), graph.partitions);
+  auto work = [this, program, options = options_, disk = disk_, graph = std::move(graph)] {
+    const int64_t began = timeline::start();
+    std::optional<Error> error = error_of([&] { build(graph, options, disk.get(), *program); });
     // The compiler frees hundreds of megabytes after a large program, in pieces that the C library would
     // keep.
     if (graph.ops.size() >= kLargeProgramOps) process::release_free_memory();
@@ -111,26 +133,103 @@ std::shared_ptr<const Program> Compiler::start(const Hash& key, Graph graph,
       program->culprits = blame(graph, options, *error);
       error = explain(*error, graph, *program);
     }
+    timeline::add("Compile", began);
     program->compiled.finish(std::move(error));
   };
   if (auto error = error_of([&] { process::run_in_background(std::move(work)); })) {
     program->compiled.finish(error);
     throw Error(*error);
   }
+  cache_.insert(program->key, program);
   return program;
 }
 
-void Compiler::compile(const Graph& graph, const pjrt::Options& options, Program& program) const {
-  Module module = lower(graph);
-  program.result_bytes = std::move(module.result_bytes);
-  program.faults = std::move(module.faults);
-  program.executable = client_.compile(std::move(module.text), suited_to(module, options));
-  const int64_t needed = program.executable->memory_needs().value_or(pjrt::MemoryNeeds{}).allocated();
+std::unique_ptr<pjrt::Executable> Compiler::compile(const Lowered& lowered, int64_t partitions,
+                                                    pjrt::Options options) const {
+  // XNNPACK fails at run time beyond six dimensions, and XLA may move a reduction ahead of reshapes.
+  constexpr int64_t kHighestXnnpackRank = 6;
+  if (lowered.highest_reduced_rank > kHighestXnnpackRank)
+    options.erase("xla_cpu_experimental_xnn_fusion_type");
+  // The CPU makes one kernel of a small loop, and then fails on the barriers and library calls in it.
+  if (lowered.has_calls && options.contains("xla_cpu_enable_fast_min_max"))
+    disable_passes(options, "small-while-loop-hoisting");
+  pjrt::Partitioning partitioning;
+  if (partitions > 1) {
+    for (const pjrt::Device& device : client_.devices()) partitioning.device_ids.push_back(device.id());
+    for (const auto& sharding : lowered.result_shardings) partitioning.open_results.push_back(!sharding);
+  }
+  return client_.compile(lowered.text, options, partitioning);
+}
+
+void Compiler::build(const Graph& graph, const pjrt::Options& options, const DiskCache* disk,
+                     Program& program) const {
+  const metrics::Stopwatch stopwatch;
+  Lowered lowered = lower(graph);
+  if (disk != nullptr) {
+    // One that the plugin refuses is a miss too.
+    if (const auto stored = disk->read(program.key, lowered.text))
+      error_of([&] { program.executable = client_.load(*stored); });
+    metrics::counter(program.executable ? "PersistentCacheHit" : "PersistentCacheMiss").add();
+  }
+  if (!program.executable) {
+    metrics::counter("UncachedCompile").add();
+    program.executable = compile(lowered, graph.partitions, options);
+    metrics::metric("CompileTime").add(stopwatch.nanoseconds());
+    if (disk != nullptr) disk->write(program.key, lowered.text, *program.executable);
+  }
+
+  auto& shardings = lowered.result_shardings;
+  if (graph.partitions > 1 && std::ranges::find(shardings, nullptr) != shardings.end()) {
+    const auto chosen =
+        result_shardings(program.executable->optimized_module(), lowered.result_types, graph.partitions);
+    for (size_t i = 0; i < shardings.size(); ++i) shardings[i] = shardings[i] ? shardings[i] : chosen[i];
+  }
+  for (size_t i = 0; i < shardings.size(); ++i)
+    program.result_bytes.push_back(shard_type(lowered.result_types[i], shardings[i]).bytes());
+  program.result_shardings = std::move(shardings);
+  program.inputs = graph.inputs;
+  program.input_of_parameter = std::move(lowered.input_of_parameter);
+  program.faults = std::move(lowered.faults);
+
+  int64_t needed = program.executable->memory_needs().value_or(pjrt::MemoryNeeds{}).allocated();
   metrics::metric("ProgramMemory").add(static_cast<double>(needed));
+  program.allocated_bytes = needed;
+  if (platform_.is_own_cpu) needed *= graph.partitions;  // They share one memory.
   constexpr double kGiB = 1 << 30;
   require(needed <= memory_limit_, ErrorKind::kOutOfMemory,
           "out of memory: the program needs {:.1f} GiB, and the device has {:.1f} GiB",
           static_cast<double>(needed) / kGiB, static_cast<double>(memory_limit_) / kGiB);
+}
+
+std::shared_ptr<const pjrt::Executable> Compiler::compile_aside(const Graph& graph) const {
+  std::unique_lock lock(mutex_);
+  auto work = [this, graph, options = options_] { return compile(lower(graph), graph.partitions, options); };
+  lock.unlock();
+  return in_background(std::move(work));
+}
+
+// PJRT has no entry for this, but XLA dumps a module before it does anything to it. So it does not matter
+// whether the compile succeeds.
+std::string Compiler::to_hlo(std::string stablehlo) const {
+  return in_background([this, stablehlo = std::move(stablehlo)] {
+    std::string folder = std::filesystem::temp_directory_path() / "lazuli-XXXXXX";
+    require(mkdtemp(folder.data()) != nullptr, "cannot make the temporary folder {}", folder);
+    const auto error = error_of([&] {
+      client_.compile(stablehlo, {{"xla_dump_to", folder},
+                                  {"xla_dump_hlo_as_text", true},
+                                  {"xla_dump_hlo_as_long_text", true},
+                                  {"xla_backend_optimization_level", int64_t{0}}});
+    });
+    std::ostringstream text;
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+      if (entry.path().string().ends_with("before_optimizations.txt"))
+        text << std::ifstream(entry.path()).rdbuf();
+    }
+    std::filesystem::remove_all(folder);
+    require(!text.view().empty(), "XLA gave no HLO for this graph: {}",
+            error ? error->what() : "it dumped none");
+    return text.str();
+  });
 }
 
 std::unordered_set<Hash, HashOfHash> Compiler::blame(const Graph& graph, const pjrt::Options& options,
@@ -140,7 +239,8 @@ std::unordered_set<Hash, HashOfHash> Compiler::blame(const Graph& graph, const p
   const auto is_guilty = [&](const std::shared_ptr<const Op>& op) {
     if (error.kind() == ErrorKind::kOutOfMemory)
       return largest_result(*op) >= std::min(largest, memory_limit_);
-    return error_of([&] { client_.compile(lower(graph_of(op)).text, options); }).has_value();
+    return error_of([&] { compile(lower(graph_of(op, graph.partitions)), graph.partitions, options); })
+        .has_value();
   };
   std::unordered_set<Hash, HashOfHash> tried, culprits;
   for (const auto& op : graph.ops) {

@@ -1,49 +1,26 @@
 #include "graph/device.h"
 
 #include <array>
-#include <limits>
 #include <utility>
 #include <vector>
 
 #include "base/metrics.h"
 #include "base/process.h"
+#include "base/settings.h"
+#include "base/timeline.h"
+#include "graph/replayer.h"
+#include "graph/sharding_ops.h"
+#include "graph/trace.h"
 
 namespace lazuli::graph {
 namespace {
 
-// One step runs while the next is recorded and queued. More would only hold more memory.
-constexpr size_t kMaxInFlight = 2;
-
-// How often a job is tried again without the ops that were blamed, before all of it is lost.
-constexpr int kMaxRetries = 3;
+// What a loop that never reads or syncs may pile up. The records are some tens of megabytes, and a whole
+// number of the pieces into which so long a tape is split.
+constexpr size_t kMaxRecords = size_t{12} * 10080;
+constexpr int64_t kMaxUploadedBytes = int64_t{256} << 20;
 
 thread_local std::optional<std::string> why_not_flush;
-
-PJRT_Buffer_Type pjrt_type(hlo::DType dtype) {
-  switch (dtype) {
-    using enum hlo::DType;
-      // clang-format off
-    case kBool: return PJRT_Buffer_Type_PRED;
-    case kUInt8: return PJRT_Buffer_Type_U8;
-    case kUInt16: return PJRT_Buffer_Type_U16;
-    case kUInt32: return PJRT_Buffer_Type_U32;
-    case kUInt64: return PJRT_Buffer_Type_U64;
-    case kInt8: return PJRT_Buffer_Type_S8;
-    case kInt16: return PJRT_Buffer_Type_S16;
-    case kInt32: return PJRT_Buffer_Type_S32;
-    case kInt64: return PJRT_Buffer_Type_S64;
-    case kFloat8E4M3FN: return PJRT_Buffer_Type_F8E4M3FN;
-    case kFloat8E5M2: return PJRT_Buffer_Type_F8E5M2;
-    case kFloat16: return PJRT_Buffer_Type_F16;
-    case kBFloat16: return PJRT_Buffer_Type_BF16;
-    case kFloat32: return PJRT_Buffer_Type_F32;
-    case kFloat64: return PJRT_Buffer_Type_F64;
-    case kComplex64: return PJRT_Buffer_Type_C64;
-    case kComplex128: return PJRT_Buffer_Type_C128;
-      // clang-format on
-  }
-  return PJRT_Buffer_Type_INVALID;
-}
 
 void refuse_in_forked_child() {
   require(!process::forked(),
@@ -51,63 +28,171 @@ void refuse_in_forked_child() {
           "processes with the 'spawn' method, or fork before the first use of the device");
 }
 
-void raise_once(std::optional<Error>& error) {
-  if (const auto taken = std::exchange(error, std::nullopt)) throw Error(*taken);
+bool may_flush_unasked() { return !Device::in_step && !why_not_flush && Trace::current() == nullptr; }
+
+void explain_flush(Cause cause, size_t records) {
+  std::string why;
+  if (cause == Cause::kRead) {
+    const std::string* const name = diagnostics::FallingBack::current();
+    why = name != nullptr ? *name + " runs on the CPU" : "a value is read";
+  }
+  if (cause == Cause::kUnmarkedStep) why = "a training step ends, and the loop has no step marker";
+  if (cause == Cause::kLimit) why = "too much has been recorded without a step marker";
+  if (!why.empty())
+    diagnostics::post(diagnostics::Topic::kExplanation,
+                      fmt::format("unplanned flush of {} operators, because {}", records, why));
+}
+
+// One sample stands for a tensor, however many devices hold a part of it.
+template <typename Fetch>
+auto counted_download(int64_t size, Fetch fetch) {
+  static auto& time = metrics::metric("TransferFromDeviceTime");
+  static auto& bytes = metrics::metric("InboundData");
+  const timeline::Span span("TransferFromDevice");
+  const metrics::Stopwatch stopwatch;
+  auto fetched = fetch();
+  time.add(stopwatch.nanoseconds());
+  bytes.add(static_cast<double>(size));
+  return fetched;
+}
+
+std::vector<Rows> download_each(const Datum& datum) {
+  std::vector<Rows> shards{download(datum.buffer)};
+  for (const pjrt::Buffer& buffer : datum.other_buffers) shards.push_back(download(buffer));
+  return shards;
 }
 
 }  // namespace
 
-DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& type) {
-  static auto& time = metrics::metric("TransferToDeviceTime");
-  static auto& bytes = metrics::metric("OutboundData");
-  refuse_in_forked_child();
-  const metrics::Stopwatch stopwatch;
-  auto datum = std::make_shared<Datum>();
-  datum->buffer = hardware_.upload(data, pjrt_type(type.dtype), type.dims);
-  time.add(stopwatch.nanoseconds());
-  bytes.add(static_cast<double>(data.size()));
-  return datum;
+Device::Recording::Recording(Device& device)
+    : origin_(diagnostics::current_origin()), lock_(device.lock()), device_(device) {
+  tape().origin.swap(origin_);
+  if (timeline::enabled.load(std::memory_order_relaxed) && tape().empty()) [[unlikely]] {
+    device.recording_since_ = timeline::start();
+  }
 }
 
-std::shared_ptr<const void> Device::download(const DatumRef& datum) {
-  static auto& time = metrics::metric("TransferFromDeviceTime");
-  static auto& bytes = metrics::metric("InboundData");
-  static auto& known_condition = metrics::counter("KnownCondition");
-  std::optional<Hash> recipe;
-  if (auto held = lock(); datum->pending()) {
-    recipe = datum->recipe;
-    if (const std::byte* known = recipe ? known_conditions_.find(*recipe) : nullptr) {
-      known_condition.add();
-      return std::make_shared<const std::byte>(*known);
-    }
-    held.unlock();
-    flush();
-  }
-  // The datum is settled now, so its fields no longer change.
-  if (datum->loss)
-    fail(datum->loss->kind(), "this tensor's value was lost to an earlier error: {}", datum->loss->what());
-  const metrics::Stopwatch stopwatch;
-  wait_through(datum->execution);
-  const auto ready = datum->buffer.ready();
-  ready->wait();
-  if (const auto& error = ready->error()) throw Error(*error);
-  auto contents = datum->buffer.contents();
-  time.add(stopwatch.nanoseconds());
-  bytes.add(static_cast<double>(datum->buffer.bytes()));
-  if (recipe && datum->buffer.bytes() == 1) {
-    const auto held = lock();
-    known_conditions_.insert(*recipe, *static_cast<const std::byte*>(contents.get()));
-  }
-  return contents;
+Device::Recording::~Recording() {
+  const bool is_long = tape().records().size() >= device_.records_at_last_check_ + kMaxRecords;
+  device_.is_due_.store(is_long || is_eager.load(std::memory_order_relaxed), std::memory_order_relaxed);
 }
 
 DatumRef& Device::Recording::effect_token() {
+  if (Trace* const trace = Trace::current()) return trace->effect_token;
   DatumRef& token = device_.effect_token_;
-  if (!token || token->loss) {
-    constexpr std::array<int32_t, 1> kZero{};
-    token = device_.upload(std::as_bytes(std::span(kZero)), {hlo::DType::kInt32, {}});
+  // One that a failed execution made would pass the error on for ever.
+  if (device_.queue_.take_breakdown() || !token || token->loss) {
+    constexpr int32_t kZero = 0;
+    token = std::make_shared<Datum>(graph::upload(device_.hardware_, &kZero, {hlo::DType::kInt32, {}}));
   }
   return token;
+}
+
+std::vector<DatumRef> Device::Recording::append(const OpRef& op, std::vector<DatumRef> operands,
+                                                std::span<const int64_t> scalars) {
+  if (op->has_effect) {
+    require(Trace::current() != nullptr || std::ranges::none_of(operands, &Datum::is_symbolic),
+            "{}: this tensor depends on a placeholder, so it has no value to send", op->name);
+    operands.push_back(effect_token());
+  }
+  const auto appended = tape().append(op, operands, scalars);
+  std::vector results(appended.begin(), appended.end());
+  if (op->has_effect) {
+    effect_token() = std::move(results.back());
+    results.pop_back();
+  }
+  return results;
+}
+
+DatumRef Device::Recording::shard(TypedDatum value, const hlo::ShardingRef& sharding) {
+  Datum& datum = *value.datum;
+  if (datum.is_placeholder && !datum.sharding && Trace::current() == nullptr) datum.sharding = sharding;
+  const bool is_so_already = datum.sharding && datum.sharding->text() == sharding->text();
+  // A traced function does not know how its arguments will be sharded.
+  if (is_so_already && !(datum.is_placeholder && Trace::current() != nullptr)) return value.datum;
+  if (!datum.host) return record_constraint(tape(), std::move(value), sharding);
+  auto placed = std::make_shared<Datum>(Datum{.host = datum.host, .sharding = sharding});
+  place(*placed, value.type, hardware());
+  return placed;
+}
+
+void Device::spread_over(std::vector<pjrt::Device*> hardware) {
+  const auto held = lock();
+  queue_.spread_over(std::move(hardware));
+}
+
+DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& type) {
+  auto held = lock();
+  const bool is_too_much = uploaded_bytes_ > kMaxUploadedBytes, is_spread = queue_.hardware().size() > 1;
+  if (!tape_.empty()) uploaded_bytes_ += std::ssize(data);
+  held.unlock();
+  if (is_too_much && may_flush_unasked()) flush(Cause::kLimit);
+  if (is_spread) return std::make_shared<Datum>(Datum{.host = hold_on_host(hardware_, data)});
+  return std::make_shared<Datum>(graph::upload(hardware_, data.data(), type));
+}
+
+// Afterwards only a launch changes the datum, by moving it from the host into buffers.
+void Device::compute(const DatumRef& datum) {
+  auto held = lock();
+  require(!datum->is_symbolic, "this tensor depends on a placeholder, so it has no value to read");
+  if (datum->pending()) {
+    held.unlock();
+    flush(Cause::kRead);
+    held.lock();
+  }
+  if (datum->loss)
+    fail(datum->loss->kind(), "this tensor's value was lost to an earlier error: {}", datum->loss->what());
+  settle_through(held, datum->execution);
+  queue_.raise_failure();
+  queue_.raise_fault();
+}
+
+Rows Device::download(const DatumRef& datum, const hlo::Type& type) {
+  static auto& known_condition = metrics::counter("KnownCondition");
+  auto held = lock();
+  const std::optional<Hash> recipe = datum->pending() && type.bytes() == 1 ? datum->recipe : std::nullopt;
+  if (const std::byte* known = recipe ? known_conditions_.find(*recipe) : nullptr) {
+    known_condition.add();
+    return std::make_shared<const std::byte>(*known);
+  }
+  held.unlock();
+  compute(datum);
+  held.lock();
+  const std::shared_ptr<const HostArray> host = datum->host;
+  const hlo::ShardingRef sharding = datum->sharding;
+  held.unlock();
+  Rows rows = counted_download(type.bytes(), [&] {
+    if (host) return host->rows();
+    if (!is_split(sharding)) return graph::download(datum->buffer);
+    require(!sharding->is_manual(),
+            "a manually sharded tensor has a different value on each device; read its local shards, or call "
+            "disable_manual_sharding");
+    return join_shards(download_each(*datum), type, *sharding);
+  });
+  held.lock();
+  if (recipe) known_conditions_.insert(*recipe, *static_cast<const std::byte*>(rows.get()));
+  return rows;
+}
+
+std::pair<std::vector<Rows>, hlo::ShardingRef> Device::download_shards(const DatumRef& datum,
+                                                                       const hlo::Type& type) {
+  compute(datum);
+  auto held = lock();
+  place(*datum, type, queue_.hardware());
+  const hlo::ShardingRef sharding = datum->sharding;
+  held.unlock();
+  return {counted_download(type.bytes(), [&] { return download_each(*datum); }), sharding};
+}
+
+Rows Device::pin(const DatumRef& datum, const hlo::Type& type) {
+  compute(datum);
+  auto held = lock();
+  place(*datum, type, queue_.hardware());
+  held.unlock();
+  const auto ready = datum->buffer.ready();
+  ready->wait();
+  if (const auto& error = ready->error()) throw Error(*error);
+  return datum->buffer.pin();
 }
 
 bool Device::has_pending_effects() {
@@ -115,128 +200,87 @@ bool Device::has_pending_effects() {
   return effect_token_ && effect_token_->pending();
 }
 
-void Device::flush() {
+void Device::flush_unasked() {
+  if (!may_flush_unasked()) return;
+  if (is_eager) return flush();
   auto held = lock();
-  last_flushed_.reset();
+  // Much of it may be dead.
   tape_.prune();
-  if (!tape_.empty()) {
+  const bool is_long = tape_.records().size() >= records_at_last_check_ + kMaxRecords / 2;
+  held.unlock();
+  if (is_long) flush(Cause::kLimit);
+}
+
+void Device::end_unmarked_step() {
+  has_unmarked_step_ended = false;
+  if (may_flush_unasked()) flush(Cause::kUnmarkedStep);
+}
+
+void Device::flush(Cause cause) {
+  has_unmarked_step_ended = false;
+  diagnostics::read_settings();
+  read_kernel_setting(can_replay_);
+  const bool may_replay = settings::choice("LAZULI_COMPILE", {"auto", "always"}) == "auto" && can_replay_ &&
+                          !in_step && cause != Cause::kAskedForProgram;
+  auto held = lock();
+  queue_.launched.reset();
+  tape_.prune();
+  int64_t began = 0;
+  if (tape_.has_runnable()) {
     if (why_not_flush)
       fail("{}, but this line needs its pending work to run, which would split it", *why_not_flush);
-    for (Tape& piece : std::exchange(tape_, {}).split()) queue_.push_back({std::move(piece)});
+    if (cause == Cause::kUnmarkedStep || cause == Cause::kLimit) metrics::counter("AutomaticFlush").add();
+    timeline::add("Record", std::exchange(recording_since_, 0));
+    began = timeline::start();
+    Tape runnable = tape_.take_runnable();
+    if (diagnostics::explains()) explain_flush(cause, runnable.records().size());
+    queue_.add(std::move(runnable), may_replay);
   }
-  while (const auto obstacle = advance()) {
+  records_at_last_check_ = tape_.records().size();
+  uploaded_bytes_ = 0;
+  while (const auto obstacle = queue_.advance()) {
     held.unlock();
-    obstacle->wait();
+    diagnostics::deliver();
+    obstacle->done() ? allow_interruption() : obstacle->wait();
     held.lock();
   }
-  raise_once(failure_);
+  held.unlock();
+  timeline::add("Flush", began);
+  diagnostics::deliver();
+  held.lock();
+  queue_.raise_failure();
 }
 
 void Device::forbid_flush(std::optional<std::string> reason) { why_not_flush = std::move(reason); }
 
-void Device::wait() { wait_through(std::numeric_limits<int64_t>::max()); }
+void Device::wait() {
+  auto held = lock();
+  settle_through(held, queue_.executions());
+  queue_.raise_failure();
+  queue_.raise_fault();
+}
+
+void Device::settle() {
+  auto held = lock();
+  settle_through(held, queue_.executions());
+}
+
+void Device::settle_through(std::unique_lock<std::mutex>& held, int64_t execution) {
+  while (const auto completion = queue_.unfinished_through(execution)) {
+    held.unlock();
+    completion->wait();
+    held.lock();
+  }
+}
 
 std::optional<Hash> Device::last_flushed() {
   const auto held = lock();
-  return last_flushed_;
+  return queue_.launched;
 }
 
 std::unique_lock<std::mutex> Device::lock() {
   refuse_in_forked_child();
   return std::unique_lock(mutex_);
-}
-
-// Launches queued jobs until none is left, or returns what the next one has to wait for.
-std::shared_ptr<const Completion> Device::advance() {
-  while (!queue_.empty()) {
-    Job& job = queue_.front();
-    if (!job.program) {
-      job.tape.prune();
-      if (job.tape.empty()) {
-        queue_.pop_front();
-        continue;
-      }
-      job.bound = bind(job.tape);
-      job.program = compiler_.program_for(std::move(job.bound.graph));
-    }
-    const Completion& compiled = job.program->compiled;
-    if (!compiled.done()) return {job.program, &compiled};
-    if (const auto& error = compiled.error()) {
-      give_up_on(job, *error);
-      continue;
-    }
-    retire_finished();
-    if (in_flight_.size() >= kMaxInFlight) return in_flight_.front().completion;
-    try {
-      launch(job);
-      queue_.pop_front();
-    } catch (const Error& error) {
-      give_up_on(job, error);
-    }
-  }
-  return nullptr;
-}
-
-void Device::launch(Job& job) {
-  static auto& time = metrics::metric("ExecuteTime");
-  std::vector<PJRT_Buffer*> arguments;
-  arguments.reserve(job.bound.inputs.size() + 1);
-  for (const Datum* input : job.bound.inputs) arguments.push_back(input->buffer.handle());
-  pjrt::Buffer packed;
-  if (const auto scalars = job.tape.scalars(); !scalars.empty()) {
-    packed = hardware_.upload(std::as_bytes(scalars), PJRT_Buffer_Type_S64, hlo::Dims{std::ssize(scalars)});
-    arguments.push_back(packed.handle());
-  }
-  const Program& program = *job.program;
-  auto execution = program.executable->execute(std::array{&hardware_}, arguments, program.result_bytes,
-                                               [sample = time.add(0), stopwatch = metrics::Stopwatch()] {
-                                                 time.amend(sample, stopwatch.nanoseconds());
-                                               });
-
-  Run& run = in_flight_.emplace_back(Run{++executions_, job.program, std::move(execution.completion)});
-  if (!program.faults.empty()) run.fault = std::move(execution.outputs.back());
-  for (size_t i = 0; Datum* output : job.bound.outputs) {
-    output->buffer = std::move(execution.outputs[i++]);
-    output->execution = run.number;
-  }
-  last_flushed_ = Hasher().add(last_flushed_.value_or(Hash{})).add(program.key).finish();
-}
-
-// Loses the results of the ops to blame. The next round prunes what depends on them, and runs the rest.
-void Device::give_up_on(Job& job, const Error& error) {
-  if (!failure_) failure_ = error;
-  const auto program = std::exchange(job.program, nullptr);
-  const bool lose_all = program->culprits.empty() || ++job.failures > kMaxRetries;
-  job.tape.lose([&](const Op& op) { return lose_all || program->culprits.contains(op.fingerprint); },
-                std::make_shared<const Error>(error));
-}
-
-void Device::retire_finished() {
-  while (!in_flight_.empty() && in_flight_.front().completion->done()) {
-    const Run run = std::move(in_flight_.front());
-    in_flight_.pop_front();
-    if (const auto& error = run.completion->error()) {
-      if (!failure_) failure_ = error;
-      effect_token_.reset();  // It has failed too, and would pass the error on for ever.
-      continue;
-    }
-    if (fault_ || !run.fault) continue;
-    const int32_t code = *static_cast<const int32_t*>(run.fault.contents().get());
-    if (code != 0) fault_ = run.program->faults.at(code - 1);
-  }
-}
-
-void Device::wait_through(int64_t execution) {
-  auto held = lock();
-  execution = std::min(execution, executions_);
-  for (retire_finished(); !in_flight_.empty() && in_flight_.front().number <= execution; retire_finished()) {
-    const auto completion = in_flight_.front().completion;
-    held.unlock();
-    completion->wait();
-    held.lock();
-  }
-  raise_once(failure_);
-  raise_once(fault_);
 }
 
 }  // namespace lazuli::graph

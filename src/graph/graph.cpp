@@ -1,231 +1,242 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
-
-#include "graph/barrier.h"
-#include "hlo/elementwise.h"
-#include "hlo/printer.h"
-#include "hlo/shape.h"
+#include <utility>
 
 namespace lazuli::graph {
 namespace {
 
-using hlo::DType;
-using hlo::Value;
-using hlo::Values;
-
-// A datum of the tape, by one of the tape's own references to it.
-struct Held {
-  const DatumRef* datum;
-  const hlo::Type* type;
-
-  Datum* get() const { return datum->get(); }
-  bool only_by_tape() const { return datum->use_count() == get()->uses; }
-};
-
 Hash hash_of(const hlo::Type& type) {
-  return Hasher().add(static_cast<uint64_t>(type.dtype)).add(type.dims).finish();
+  Hasher hasher;
+  return add_type(hasher, type).finish();
 }
 
-std::vector<int32_t> choose_donations(const std::vector<Held>& inputs, const std::vector<Held>& outputs) {
-  std::vector<int32_t> donations(inputs.size(), Graph::kKept);
-  std::unordered_map<uint64_t, size_t> donors;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].only_by_tape() && inputs[i].get()->lineage != 0)
-      donors.emplace(inputs[i].get()->lineage, i);
+struct Made {
+  const Datum* datum;
+  const hlo::Type* type;
+};
+
+// `donors` has each input's datum if nothing else holds it, and otherwise null.
+void choose_donations(Graph& graph, std::vector<const Datum*> donors, const std::vector<Made>& outputs) {
+  std::ranges::replace_if(
+      donors, [](const Datum* donor) { return donor != nullptr && donor->is_borrowed; }, nullptr);
+  std::unordered_map<uint64_t, Graph::Input*> replaced;
+  for (size_t i = 0; i < donors.size(); ++i) {
+    if (donors[i] != nullptr && donors[i]->lineage != 0)
+      replaced.emplace(donors[i]->lineage, &graph.inputs[i]);
   }
   std::unordered_set<Hash, HashOfHash> unserved;
   for (int32_t i = 0; i < std::ssize(outputs); ++i) {
-    const auto donor = donors.find(outputs[i].get()->lineage);
-    if (donor != donors.end() && *inputs[donor->second].type == *outputs[i].type) {
-      donations[donor->second] = i;
-      donors.erase(donor);
-    } else {
+    const auto donor = replaced.find(outputs[i].datum->lineage);
+    hlo::ShardingRef& sharding = graph.outputs[i].sharding;
+    if (donor == replaced.end() || donor->second->type != *outputs[i].type ||
+        key_of(donor->second->sharding) != key_of(sharding)) {
       unserved.insert(hash_of(*outputs[i].type));
+      continue;
     }
+    donor->second->donation = i;
+    replaced.erase(donor);
+    // A replicated tensor stays so when it is updated in place.
+    if (graph.partitions > 1 && !sharding)
+      sharding = hlo::Sharding::replicated(outputs[i].type->rank(), graph.partitions);
   }
   // An offer that no output can take is not made, since it would only change the key.
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (donations[i] == Graph::kKept && inputs[i].only_by_tape() &&
-        unserved.contains(hash_of(*inputs[i].type))) {
-      donations[i] = Graph::kDonatedToAnyOutput;
-    }
+  for (size_t i = 0; i < donors.size(); ++i) {
+    Graph::Input& input = graph.inputs[i];
+    if (donors[i] != nullptr && input.donation == Graph::kKept && unserved.contains(hash_of(input.type)))
+      input.donation = Graph::kDonatedToAnyOutput;
   }
-  return donations;
 }
 
-std::string donation_attribute(int32_t donation) {
-  if (donation == Graph::kKept) return {};
-  if (donation == Graph::kDonatedToAnyOutput) return "jax.buffer_donor = true";
-  return fmt::format("tf.aliasing_output = {} : i32", donation);
+void add_op(Graph& graph, const Record& record) {
+  graph.ops.push_back(record.op);
+  if (!record.origin) return;
+  graph.origins.resize(graph.ops.size());
+  graph.origins.back() = record.origin;
 }
 
-// When a parameter is the right side of a product, the CPU plugin packs it once, and packs it again only if
-// its address changes. A weight that is updated in place would go stale. A barrier hides that it is a
-// parameter, and costs nothing. Every matrix gets one, since XLA's simplifications may bring any of them to a
-// product.
-Value declare_input(const hlo::Type& type, hlo::Builder& builder) {
-  const Value parameter = builder.parameter(type);
-  if (!is_float(type.dtype) || type.rank() < 2) return parameter;
-  return hlo::emit("stablehlo.optimization_barrier", {parameter}, type);
+void add_wiring(Hasher& hasher, const Graph& graph) {
+  hasher.add(graph.operands.size()).add(graph.inputs.size()).add(graph.outputs.size());
+  for (const int32_t number : graph.operands) hasher.add(number);
+  for (const Graph::Input& input : graph.inputs) hasher.add(input.donation);
+  for (const Graph::Output& output : graph.outputs) hasher.add(output.value);
 }
 
-// The graph's values in order of number, with the inputs made parameters and the results still undefined.
-Values declare_inputs(const Graph& graph, hlo::Builder& builder) {
-  Values values;
-  auto operand = graph.operands.begin();
-  for (const auto& op : graph.ops) {
-    for (const hlo::Type& type : op->operand_types) {
-      if (*operand++ == std::ssize(values)) values.push_back(declare_input(type, builder));
-    }
-    values.resize(values.size() + op->result_types.size());
+std::vector<const Record*> needed_records(const Tape& tape, const Slice::Request& request) {
+  std::unordered_set<const Datum*> given, needed;
+  for (const TypedDatum& parameter : request.parameters) given.insert(parameter.datum.get());
+  const auto need = [&](const DatumRef& datum) {
+    if (!given.contains(datum.get())) needed.insert(datum.get());
+  };
+  for (const TypedDatum& result : request.results) need(result.datum);
+  std::vector<const Record*> records;
+  for (const Record& record : std::views::reverse(tape.records())) {
+    if (record.position < request.start) break;
+    const auto is_needed = [&](const DatumRef& result) { return needed.contains(result.get()); };
+    if ((request.stop <= record.position && record.position < request.resume) ||
+        std::ranges::none_of(tape.results(record), is_needed))
+      continue;
+    records.push_back(&record);
+    std::ranges::for_each(tape.operands(record), need);
   }
-  return values;
+  std::ranges::reverse(records);
+  return records;
 }
 
-// The parameter that holds the scalars, from which the ops take theirs in turn.
-class Scalars {
- public:
-  Scalars(const Graph& graph, hlo::Builder& builder) {
-    int64_t count = 0;
-    for (const auto& op : graph.ops) count += static_cast<int64_t>(op->scalar_count);
-    if (count != 0) packed_ = builder.parameter({DType::kInt64, {count}});
+void donate_as_in_a_flush(Slice& slice, const Tape& tape, std::span<const TypedDatum> results) {
+  std::unordered_map<const Datum*, int64_t> uses;
+  for (const Record& record : tape.records()) {
+    for (const DatumRef& operand : tape.operands(record)) ++uses[operand.get()];
   }
-
-  // They all pass through each barrier. Random numbers depend on nothing else, so XLA would otherwise draw
-  // those of the whole step at its start, and hold them.
-  Values lower(const Op& op, Values operands) {
-    if (packed_.defined() && is_barrier(op)) {
-      operands.push_back(packed_);
-      Values results = op.lower(operands, {});
-      packed_ = results.back();
-      results.pop_back();
-      return results;
-    }
-    Values taken;
-    for (; taken.size() < op.scalar_count; ++next_)
-      taken.push_back(reshape(slice_axis(packed_, 0, next_, next_ + 1), {}));
-    return op.lower(operands, taken);
-  }
-
- private:
-  Value packed_;
-  int64_t next_ = 0;
-};
-
-Value first_fault(const std::vector<hlo::Fault>& faults) {
-  Value code = hlo::constant(int64_t{0}, DType::kInt32);
-  for (size_t i = faults.size(); i > 0; --i) code = select(faults[i - 1].happened, i, code);
-  return code;
-}
-
-int64_t highest_reduced_rank(const hlo::Builder& builder) {
-  int64_t highest = 0;
-  std::unordered_map<const hlo::Node*, int64_t> behind;
-  for (const hlo::Node& node : builder.nodes()) {
-    int64_t rank = 0;
-    for (const Value operand : node.operands)
-      rank = std::max({rank, operand.rank(), behind[&operand.node()]});
-    if (node.op == "stablehlo.reduce") {
-      highest = std::max(highest, rank);
-    } else if (node.op != "stablehlo.convolution" && node.op != "stablehlo.dot_general") {
-      behind[&node] = rank;
-    }
-  }
-  return highest;
+  std::vector<const Datum*> donors;
+  for (const DatumRef& input : slice.inputs)
+    donors.push_back(input.use_count() == uses[input.get()] + 1 ? input.get() : nullptr);
+  std::vector<Made> outputs;
+  for (const TypedDatum& result : results) outputs.push_back({result.datum.get(), &result.type});
+  choose_donations(slice.graph, donors, outputs);
 }
 
 }  // namespace
 
 Hash Graph::key() const {
   Hasher hasher;
-  hasher.add(static_cast<uint64_t>(precision)).add(ops.size());
-  for (const auto& op : ops) hasher.add(op->fingerprint);
-  for (const auto* numbers : {&operands, &outputs, &donations}) {
-    hasher.add(numbers->size());
-    for (const int32_t number : *numbers) hasher.add(number);
-  }
+  hasher.add(static_cast<uint64_t>(precision)).add(calls_kernels ? 1 : 0).add(partitions).add(ops.size());
+  for (const OpRef& op : ops) hasher.add(op->fingerprint);
+  add_wiring(hasher, *this);
+  for (const Input& input : inputs) add_type(hasher, input.type);
+  if (partitions == 1) return hasher.finish();
+  for (const Input& input : inputs) hasher.add(key_of(input.sharding));
+  for (const Output& output : outputs) hasher.add(output.sharding ? 1 : 0).add(key_of(output.sharding));
   return hasher.finish();
 }
 
-BoundGraph bind(const Tape& tape) {
-  BoundGraph bound;
+Hash Graph::family() const {
+  Hasher hasher;
+  for (const OpRef& op : ops) hasher.add(op->name);
+  add_wiring(hasher, *this);
+  return hasher.finish();
+}
+
+std::vector<const hlo::Type*> Graph::result_types() const {
+  std::vector<const hlo::Type*> types;
+  for (const OpRef& op : ops) {
+    for (const hlo::Type& type : op->result_types) types.push_back(&type);
+  }
+  return types;
+}
+
+std::vector<int32_t> Graph::post_order() const {
+  std::vector<int32_t> makers;
+  std::vector<size_t> first_operands{0};
+  for (int32_t i = 0; i < std::ssize(ops); ++i) {
+    makers.insert(makers.end(), ops[i]->result_types.size(), i);
+    first_operands.push_back(first_operands.back() + ops[i]->operand_types.size());
+  }
+  const auto node_of = [&](int32_t value) { return value < 0 ? value : makers[value]; };
+
+  std::vector<int32_t> order;
+  std::unordered_set<int32_t> seen;
+  std::vector<std::pair<int32_t, bool>> stack;  // With whether its operands are done.
+  for (int32_t i = static_cast<int32_t>(inputs.size()) - 1; i >= 0; --i) stack.emplace_back(~i, false);
+  for (const Output& output : std::views::reverse(outputs)) stack.emplace_back(node_of(output.value), false);
+  while (!stack.empty()) {
+    const auto [node, is_ready] = stack.back();
+    stack.pop_back();
+    if (is_ready) order.push_back(node);
+    if (is_ready || !seen.insert(node).second) continue;
+    stack.emplace_back(node, true);
+    if (node < 0) continue;
+    for (size_t i = first_operands[node]; i < first_operands[node + 1]; ++i)
+      stack.emplace_back(node_of(operands[i]), false);
+  }
+  return order;
+}
+
+BoundGraph bind(const Tape& tape, int64_t partitions) {
+  BoundGraph bound{.graph = {.partitions = partitions}};
   Graph& graph = bound.graph;
-  std::vector<Held> inputs, results;
-  int32_t next_number = 0;
+  // Each is one of the tape's own references.
+  std::vector<const DatumRef*> inputs;
+  std::vector<std::pair<const DatumRef*, const hlo::Type*>> results;
   graph.ops.reserve(tape.records().size());
   for (const Record& record : tape.records()) {
-    graph.ops.push_back(record.op);
+    add_op(graph, record);
     for (size_t i = 0; const DatumRef& operand : tape.operands(record)) {
       if (operand->uses++ == 0) {
-        operand->number = next_number++;
-        inputs.push_back({&operand, &record.op->operand_types[i]});
+        operand->number = ~static_cast<int32_t>(inputs.size());
+        inputs.push_back(&operand);
+        graph.inputs.push_back({record.op->operand_types[i], operand->sharding});
       }
       graph.operands.push_back(operand->number);
       ++i;
     }
     for (size_t i = 0; const DatumRef& result : tape.results(record)) {
-      result->number = next_number++;
+      result->number = static_cast<int32_t>(results.size());
       result->uses = 1;
-      results.push_back({&result, &record.op->result_types[i++]});
+      results.emplace_back(&result, &record.op->result_types[i++]);
     }
   }
-  std::vector<Held> outputs;
-  for (const Held& result : results) {
-    if (result.only_by_tape()) continue;
-    outputs.push_back(result);
-    graph.outputs.push_back(result.get()->number);
-    bound.outputs.push_back(result.get());
+  // Also clears the count.
+  const auto is_only_on_tape = [](const DatumRef& datum) {
+    return datum.use_count() == std::exchange(datum->uses, 0);
+  };
+  std::vector<Made> outputs;
+  for (const auto& [reference, type] : results) {
+    Datum* const result = reference->get();
+    result->is_output = !is_only_on_tape(*reference);
+    if (!result->is_output) continue;
+    outputs.push_back({result, type});
+    graph.outputs.push_back({result->number, result->sharding});
+    bound.outputs.push_back(result);
   }
-  graph.donations = choose_donations(inputs, outputs);
-  for (const Held& input : inputs) bound.inputs.push_back(input.get());
-  for (const auto* list : {&inputs, &results}) {
-    for (const Held& held : *list) held.get()->uses = 0;
+  std::vector<const Datum*> donors;
+  for (const DatumRef* const input : inputs) {
+    bound.inputs.push_back(input->get());
+    donors.push_back(is_only_on_tape(*input) ? input->get() : nullptr);
   }
+  choose_donations(graph, donors, outputs);
   return bound;
 }
 
-Graph graph_of(const std::shared_ptr<const Op>& op) {
-  Graph graph{.ops = {op}, .donations = std::vector(op->operand_types.size(), Graph::kKept)};
-  int32_t number = 0;
-  while (graph.operands.size() < op->operand_types.size()) graph.operands.push_back(number++);
-  while (graph.outputs.size() < op->result_types.size()) graph.outputs.push_back(number++);
-  return graph;
+Slice Slice::of(const Tape& tape, const Request& request) {
+  Slice slice{.graph = {.partitions = request.partitions}};
+  Graph& graph = slice.graph;
+  std::unordered_map<const Datum*, int32_t> numbers;
+  const auto add_input = [&](const DatumRef& datum, const hlo::Type& type) {
+    numbers.emplace(datum.get(), ~static_cast<int32_t>(slice.inputs.size()));
+    slice.inputs.push_back(datum);
+    graph.inputs.push_back({type, datum->sharding});
+  };
+  const auto number_of = [&](const DatumRef& datum, const hlo::Type& type) {
+    if (!numbers.contains(datum.get())) add_input(datum, type);
+    return numbers.at(datum.get());
+  };
+  for (const auto& [datum, type] : request.parameters) add_input(datum, type);
+  int32_t next_number = 0;
+  for (const Record* const record : needed_records(tape, request)) {
+    add_op(graph, *record);
+    for (size_t i = 0; const DatumRef& operand : tape.operands(*record))
+      graph.operands.push_back(number_of(operand, record->op->operand_types[i++]));
+    for (const DatumRef& result : tape.results(*record)) numbers.emplace(result.get(), next_number++);
+    std::ranges::copy(tape.scalars(*record), std::back_inserter(slice.scalars));
+  }
+  for (const auto& [datum, type] : request.results)
+    graph.outputs.push_back({number_of(datum, type), datum->sharding});
+  if (request.donates) donate_as_in_a_flush(slice, tape, request.results);
+  return slice;
 }
 
-Module lower(const Graph& graph) {
-  const hlo::PrecisionScope precision(graph.precision);
-  hlo::Builder builder;
-  Values values = declare_inputs(graph, builder);
-  Scalars scalars(graph, builder);
-
-  Module module;
-  auto next_operand = graph.operands.begin();
-  auto next_result = values.begin();
-  for (const auto& op : graph.ops) {
-    Values operands(op->operand_types.size());
-    for (Value& operand : operands) operand = values[*next_operand++];
-    for (const Value result : scalars.lower(*op, std::move(operands))) {
-      next_result = std::find_if(next_result, values.end(), [](Value value) { return !value.defined(); });
-      *next_result = result;
-    }
-    for (size_t i = module.faults.size(); i < builder.faults().size(); ++i) {
-      const hlo::Fault& fault = builder.faults()[i];
-      module.faults.emplace_back(fault.kind, fmt::format("{}: {}", op->name, fault.message));
-    }
+Graph graph_of(const OpRef& op, int64_t partitions) {
+  Graph graph{.ops = {op}, .partitions = partitions};
+  for (const hlo::Type& type : op->operand_types) {
+    graph.operands.push_back(~static_cast<int32_t>(graph.inputs.size()));
+    graph.inputs.push_back({type});
   }
-
-  Values results;
-  for (const int32_t output : graph.outputs) results.push_back(values[output]);
-  if (!module.faults.empty()) results.push_back(first_fault(builder.faults()));
-  for (const Value result : results) module.result_bytes.push_back(result.type().bytes());
-  std::vector<std::string> attributes(graph.donations.size());
-  std::ranges::transform(graph.donations, attributes.begin(), donation_attribute);
-  module.highest_reduced_rank = highest_reduced_rank(builder);
-  module.text = print_module(builder, results, attributes);
-  return module;
+  for (int32_t i = 0; i < std::ssize(op->result_types); ++i) graph.outputs.push_back({i});
+  return graph;
 }
 
 }  // namespace lazuli::graph

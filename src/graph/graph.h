@@ -1,30 +1,56 @@
-// A tape with its data replaced by numbers: everything that shapes a program, and nothing else.
+// Records with their data replaced by numbers: everything that shapes a program, and nothing else.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
-#include <string>
+#include <span>
 #include <vector>
 
-#include "graph/op.h"
 #include "graph/tape.h"
+#include "hlo/kernel.h"
 #include "hlo/precision.h"
 
 namespace lazuli::graph {
 
-// Values are numbered as they are first met: an op's new inputs, and then its results.
+// The ops' results are numbered in turn from 0, and input i has the number ~i.
 struct Graph {
   static constexpr int32_t kKept = -1;
   static constexpr int32_t kDonatedToAnyOutput = -2;
 
-  std::vector<std::shared_ptr<const Op>> ops;
+  struct Input {
+    hlo::Type type;
+    hlo::ShardingRef sharding;
+    // The position of the output that takes its memory, or one of the constants above.
+    int32_t donation = kKept;
+  };
+
+  struct Output {
+    int32_t value;
+    hlo::ShardingRef sharding;  // Null if the partitioner chooses.
+  };
+
+  std::vector<Input> inputs;
+  std::vector<OpRef> ops;
   std::vector<int32_t> operands;  // Of each op in turn.
-  std::vector<int32_t> outputs;
-  // For each input, the position of the output that takes its memory, or one of the constants above.
-  std::vector<int32_t> donations;
+  std::vector<Output> outputs;
   hlo::Precision precision = hlo::requested_precision();
+  bool calls_kernels = hlo::kernels_are_on;  // But never if it is partitioned.
+  int64_t partitions = 1;
+  // Of each op, or empty. They are no part of the key.
+  std::vector<OriginRef> origins;
 
   Hash key() const;
+
+  // Shared by the graphs that differ only in shapes and attributes.
+  Hash family() const;
+
+  // Of each result, by its number.
+  std::vector<const hlo::Type*> result_types() const;
+
+  // The ops, and the inputs by their numbers, each after all that it needs. It goes depth first from the
+  // outputs, and takes an op's last operand first. Parameters are numbered in this order, as in torch_xla.
+  std::vector<int32_t> post_order() const;
 };
 
 // A graph, and the data that one run of it reads and makes. The pointers are into the tape.
@@ -34,22 +60,32 @@ struct BoundGraph {
   std::vector<Datum*> outputs;
 };
 
-// The tape must be pruned, and everything that it needs from earlier tapes must have a buffer.
-BoundGraph bind(const Tape& tape);
+// The tape must be pruned.
+BoundGraph bind(const Tape& tape, int64_t partitions = 1);
 
-// The graph of one op alone.
-Graph graph_of(const std::shared_ptr<const Op>& op);
+// A copy of the part of a tape that some results need.
+struct Slice {
+  struct Request {
+    // They are the first inputs, whether or not they are needed, and the search stops at them.
+    std::span<const TypedDatum> parameters;
+    std::span<const TypedDatum> results;
+    // The positions of the records to take. The results of any others are inputs.
+    int64_t start = 0;
+    int64_t stop = std::numeric_limits<int64_t>::max();
+    int64_t resume = std::numeric_limits<int64_t>::max();  // Those from here on are taken too.
+    int64_t partitions = 1;
+    // As in a flush.
+    bool donates = false;
+  };
 
-// The program's parameters are the inputs and then, if there are scalars, one int64 vector of them all. Its
-// results are the outputs and then, if it can fault, an int32: 0, or 1 + the position of the first fault.
-struct Module {
-  std::string text;
-  std::vector<int64_t> result_bytes;
-  std::vector<Error> faults;
-  // The highest rank of a value that is reduced, or that a reduced one comes from since the last product.
-  int64_t highest_reduced_rank = 0;
+  static Slice of(const Tape& tape, const Request& request);
+
+  Graph graph;
+  std::vector<DatumRef> inputs;
+  std::vector<int64_t> scalars;
 };
 
-Module lower(const Graph& graph);
+// The graph of one op alone.
+Graph graph_of(const OpRef& op, int64_t partitions);
 
 }  // namespace lazuli::graph

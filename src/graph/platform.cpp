@@ -47,12 +47,13 @@ int64_t cpu_device_count() {
 }
 
 Platform own_cpu(std::string library) {
-  return {.library = std::move(library),
-          .client_options = {{"cpu_device_count", cpu_device_count()}},
-          // XLA's own reductions are scalar loops. See hlo::reduce_sum for what keeps these accurate.
-          .compile_options = {{"xla_cpu_experimental_xnn_fusion_type",
-                               std::string("LIBRARY_FUSION_TYPE_REDUCE")}},
-          .is_own_cpu = true};
+  return {
+      .library = std::move(library),
+      .client_options = {{"cpu_device_count", cpu_device_count()}},
+      // XLA's own reductions are scalar loops. See hlo::reduce_sum for what keeps these accurate.
+      .compile_options = {{"xla_cpu_experimental_xnn_fusion_type", std::string("LIBRARY_FUSION_TYPE_REDUCE")},
+                          {"xla_cpu_prefer_vector_width", int64_t{512}}},
+      .is_own_cpu = true};
 }
 
 // Results are wrong without these, whoever built the plugin and whatever it is called.

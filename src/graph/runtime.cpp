@@ -7,6 +7,7 @@
 
 #include "base/process.h"
 #include "base/settings.h"
+#include "graph/replayer.h"
 #include "pjrt/block_cache.h"
 
 namespace lazuli::graph {
@@ -26,12 +27,32 @@ int64_t memory_limit_of(pjrt::Client& client, const Platform& platform) {
 Runtime::Runtime(Platform platform)
     : platform_(std::move(platform)),
       client_(platform_.connect()),
-      memory_limit_(memory_limit_of(client_, platform_)),
-      compiler_(client_, platform_.compile_options, memory_limit_) {
-  for (pjrt::Device& hardware : client_.devices()) devices_.emplace_back(device_count(), hardware, compiler_);
+      compiler_(platform_, client_, memory_limit_of(client_, platform_)) {
+  for (pjrt::Device& hardware : client_.devices())
+    devices_.emplace_back(physical_device_count(), hardware, compiler_, platform_.is_own_cpu);
   if (platform_.is_own_cpu && settings::choice("LAZULI_CACHE_BLOCKS", {"1", "0"}) == "1")
     pjrt::cache_freed_blocks(platform_.library);
+  if (platform_.is_own_cpu && register_kernels != nullptr)
+    register_kernels(client_.devices().front().plugin());
+  read_kernel_setting(platform_.is_own_cpu);
   process::watch_for_forks();
+  diagnostics::read_settings();
+  if (wants_spmd()) use_spmd();
+}
+
+bool Runtime::wants_spmd() { return settings::text("XLA_USE_SPMD") == "1"; }
+
+void Runtime::use_spmd() {
+  if (is_spmd_) return;
+  require(!settings::text("RANK") || settings::text("WORLD_SIZE").value_or("1") == "1",
+          ErrorKind::kNotImplemented, "SPMD runs in one process, over that process's devices{}",
+          platform_.is_own_cpu ? ". Across processes or hosts it needs a plugin with a transport of its own, "
+                                 "which the CPU plugin lacks; start one process with CPU_NUM_DEVICES set"
+                               : "; it is not supported across processes or hosts");
+  std::vector<pjrt::Device*> all;
+  for (pjrt::Device& hardware : client_.devices()) all.push_back(&hardware);
+  devices_.front().spread_over(std::move(all));
+  is_spmd_ = true;
 }
 
 Runtime& Runtime::get() {
@@ -47,6 +68,8 @@ Runtime& Runtime::get() {
 Runtime* Runtime::if_started() { return started.load(std::memory_order_acquire); }
 
 Device& Runtime::device(int64_t index) {
+  require(index == 0 || !is_spmd_, ErrorKind::kIndex,
+          "the device xla:{} is out of range: under SPMD, xla:0 stands for all the devices", index);
   require(0 <= index && index < device_count(), ErrorKind::kIndex,
           "the device xla:{} is out of range: this process has {} XLA device{}{}", index, device_count(),
           device_count() == 1 ? "" : "s", platform_.is_own_cpu ? " (CPU_NUM_DEVICES sets the number)" : "");

@@ -2,6 +2,7 @@
 // at import, and is never destroyed, so tensors may be freed at any point of the exit.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 
@@ -18,22 +19,28 @@ class Runtime {
   static Runtime* if_started();
 
   const Platform& platform() const { return platform_; }
-  int device_count() const { return static_cast<int>(devices_.size()); }
+  int device_count() const { return is_spmd_ ? 1 : physical_device_count(); }
+  int physical_device_count() const { return static_cast<int>(devices_.size()); }
   Device& device(int64_t index);
   std::deque<Device>& devices() { return devices_; }
   Compiler& compiler() { return compiler_; }
 
   // The most that one device can hold.
-  int64_t memory_limit() const { return memory_limit_; }
+  int64_t memory_limit() const { return compiler_.memory_limit(); }
+
+  // From then on, device 0 runs its programs over all the hardware.
+  void use_spmd();
+  bool is_spmd() const { return is_spmd_; }
+  static bool wants_spmd();  // By XLA_USE_SPMD.
 
  private:
   explicit Runtime(Platform platform);
 
   Platform platform_;
   pjrt::Client client_;
-  int64_t memory_limit_;
   Compiler compiler_;
   std::deque<Device> devices_;
+  std::atomic<bool> is_spmd_ = false;
 };
 
 }  // namespace lazuli::graph

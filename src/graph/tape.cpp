@@ -1,14 +1,18 @@
 #include "graph/tape.h"
 
 #include <algorithm>
+#include <atomic>
 #include <iterator>
 #include <ranges>
 #include <utility>
 
 #include "base/settings.h"
+#include "graph/trace.h"
 
 namespace lazuli::graph {
 namespace {
+
+std::atomic<int64_t> next_position = 0;
 
 std::optional<Hasher> recipe_of(const Op& op, std::span<const DatumRef> operands,
                                 std::span<const int64_t> scalars) {
@@ -20,18 +24,41 @@ std::optional<Hasher> recipe_of(const Op& op, std::span<const DatumRef> operands
   return hasher.add(op.fingerprint).add(scalars);
 }
 
+// That of an operand, if the op runs on each device's own part.
+const hlo::Sharding* manual_sharding(const Op& op, std::span<const DatumRef> operands) {
+  for (const DatumRef& operand : operands) {
+    if (operand->sharding && operand->sharding->is_manual() && op.role != Op::Role::kSharding &&
+        op.role != Op::Role::kBarrier) [[unlikely]] {
+      return operand->sharding.get();
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
-std::span<const DatumRef> Tape::append(std::shared_ptr<const Op> op, std::span<DatumRef> operands,
+int64_t Tape::position() { return next_position; }
+
+std::span<const DatumRef> Tape::append(OpRef op, std::span<DatumRef> operands,
                                        std::span<const int64_t> scalars) {
-  std::optional<Hasher> recipe = recipe_of(*op, operands, scalars);
+  // Traced code draws anew each time that it runs.
+  const bool is_symbolic = std::ranges::any_of(operands, &Datum::is_symbolic) ||
+                           (!op->seeds.empty() && Trace::current() != nullptr);
+  may_have_symbolic_ |= is_symbolic;
+  std::optional<Hasher> recipe = is_symbolic ? std::nullopt : recipe_of(*op, operands, scalars);
+  const hlo::Sharding* const manual = manual_sharding(*op, operands);
   const Record& record =
-      records_.emplace_back(Record{std::move(op), operands_.size(), results_.size(), scalars_.size()});
+      records_.emplace_back(Record{std::move(op), operands_.size(), results_.size(), scalars_.size(),
+                                   next_position.fetch_add(1, std::memory_order_relaxed), origin});
   std::ranges::move(operands, std::back_inserter(operands_));
   scalars_.insert(scalars_.end(), scalars.begin(), scalars.end());
   for (size_t i = 0; i < record.op->result_types.size(); ++i) {
-    results_.push_back(std::make_shared<Datum>());
-    if (recipe) results_.back()->recipe = recipe->add(i).finish();
+    Datum& result = *results_.emplace_back(std::make_shared<Datum>());
+    result.is_symbolic = is_symbolic;
+    if (manual != nullptr)
+      result.sharding =
+          hlo::Sharding::manual(record.op->result_types[i].rank(), std::ssize(manual->devices()));
+    if (recipe) result.recipe = recipe->add(i).finish();
   }
   return results(record);
 }
@@ -54,11 +81,7 @@ void Tape::prune() {
     dropped = true;
   }
   if (!dropped) return;
-  Tape kept;
-  for (Record& record : records_) {
-    if (record.op) move_to(kept, record);
-  }
-  *this = std::move(kept);
+  *this = take(0, records_.size());
 }
 
 void Tape::lose(const std::function<bool(const Op&)>& failed, const std::shared_ptr<const Error>& loss) {
@@ -66,6 +89,49 @@ void Tape::lose(const std::function<bool(const Op&)>& failed, const std::shared_
     if (!failed(*record.op)) continue;
     for (const DatumRef& result : results(record)) result->loss = loss;
   }
+}
+
+bool Tape::has_runnable() const {
+  return std::ranges::any_of(records_, [this](const Record& record) { return !is_symbolic(record); });
+}
+
+Tape Tape::take_runnable() {
+  if (!may_have_symbolic_) return std::exchange(*this, {});
+  Tape runnable, kept;
+  for (Record& record : records_) move_to(is_symbolic(record) ? kept : runnable, record);
+  *this = std::move(kept);
+  return runnable;
+}
+
+Tape Tape::take(size_t first, size_t end) {
+  Tape taken;
+  for (Record& record : std::span(records_).subspan(first, end - first)) {
+    if (record.op) move_to(taken, record);
+  }
+  return taken;
+}
+
+void Tape::release(size_t index) {
+  Record& record = records_[index];
+  std::ranges::fill(std::span(results_).subspan(record.first_result, record.op->result_types.size()),
+                    nullptr);
+  drop(record);
+}
+
+void Tape::substitute(std::span<const Substitute> substitutes) {
+  std::vector<int64_t> all;
+  for (size_t i = 0; i < records_.size(); ++i) {
+    const size_t first = all.size();
+    if (!substitutes.empty() && substitutes.front().index == i) {
+      records_[i].op = substitutes.front().op;
+      all.push_back(substitutes.front().scalar);
+      substitutes = substitutes.subspan(1);
+    } else {
+      std::ranges::copy(scalars(records_[i]), std::back_inserter(all));
+    }
+    records_[i].first_scalar = first;
+  }
+  scalars_ = std::move(all);
 }
 
 std::vector<Tape> Tape::split() && {
@@ -101,11 +167,13 @@ void Tape::move_to(Tape& other, Record& record) {
     return position;
   };
   const Op& op = *record.op;
+  other.may_have_symbolic_ |= is_symbolic(record);
   other.records_.push_back(
       {std::move(record.op),
        move_span(operands_, record.first_operand, op.operand_types.size(), other.operands_),
        move_span(results_, record.first_result, op.result_types.size(), other.results_),
-       move_span(scalars_, record.first_scalar, op.scalar_count, other.scalars_)});
+       move_span(scalars_, record.first_scalar, op.scalar_count, other.scalars_), record.position,
+       std::move(record.origin)});
 }
 
 void Tape::drop(Record& record) {

@@ -57,6 +57,48 @@ struct Box {
     steps.push_back(step);
     return limits.back() <= size;
   }
+
+  // From the first element to the last along each dimension, gaps included.
+  Dims extents() const {
+    Dims spans = limits;
+    for (size_t i = 0; i < spans.size(); ++i) spans[i] -= starts[i];
+    return spans;
+  }
+
+  Values starts_at(Value offset) const {
+    if (!offset.defined()) return {starts.begin(), starts.end()};
+    Values moved;
+    for (size_t i = 0; i < shape.size(); ++i) {
+      const bool can_move = limits[i] - starts[i] < shape[i];
+      moved.push_back(can_move ? offset / product(std::span(shape).subspan(i + 1)) % shape[i] : Value(0));
+    }
+    return moved;
+  }
+
+  Value read(Value flat, Value offset) const {
+    const Value whole = reshape(flat, shape);
+    if (!offset.defined()) return slice(whole, starts, limits, steps);
+    return slice(dynamic_slice(whole, starts_at(offset), extents()), Dims(shape.size(), 0), extents(), steps);
+  }
+
+  Value write(Value flat, Value offset, Value update) const {
+    const Value whole = reshape(flat, shape);
+    const Dims none(shape.size(), 0);
+    Dims after = shape, between = steps;
+    for (size_t i = 0; i < shape.size(); ++i) {
+      after[i] -= limits[i];
+      --between[i];
+    }
+    update = reshape(update, slice(whole, starts, limits, steps).dims());
+    if (between == none) return dynamic_update_slice(whole, update, starts_at(offset));
+    const auto among = [&](Value old, const Dims& low, const Dims& high) {
+      const auto spread = [&](Value x) { return pad(x, 0, low, high, between); };
+      return select(spread(full(1, {DType::kBool, update.dims()})), spread(update), old);
+    };
+    if (!offset.defined()) return among(whole, starts, after);
+    const Values moved = starts_at(offset);
+    return dynamic_update_slice(whole, among(dynamic_slice(whole, moved, extents()), none, none), moved);
+  }
 };
 
 std::optional<Box> fit_box(int64_t numel, int64_t offset, const Dims& sizes, const Dims& strides) {
@@ -72,8 +114,7 @@ std::optional<Box> fit_box(int64_t numel, int64_t offset, const Dims& sizes, con
   return box;
 }
 
-std::optional<Box> find_box(int64_t numel, int64_t offset, const Walk& walk) {
-  if (auto box = fit_box(numel, offset, walk.sizes, walk.strides)) return box;
+std::optional<Box> fit_merged_box(int64_t numel, int64_t offset, const Walk& walk) {
   // A run of contiguous dimensions may start anywhere once it is taken as one.
   Dims sizes, strides;
   for (size_t i = 0; i < walk.sizes.size(); ++i) {
@@ -87,10 +128,16 @@ std::optional<Box> find_box(int64_t numel, int64_t offset, const Walk& walk) {
   return fit_box(numel, offset, sizes, strides);
 }
 
+std::optional<Box> find_box(int64_t numel, int64_t offset, const Walk& walk, Reach least) {
+  if (least == Reach::kGather) return std::nullopt;
+  auto box = least == Reach::kBox ? fit_box(numel, offset, walk.sizes, walk.strides) : std::nullopt;
+  return box ? box : fit_merged_box(numel, offset, walk);
+}
+
 // The position in the storage of each element of the walk, as indices for gather and scatter.
-Value positions(const Walk& walk, int64_t offset) {
+Value positions(const Walk& walk, const View& view, const Movement& movement) {
   const Type type{DType::kInt64, join(walk.sizes, {1})};
-  Value position = full(offset, type);
+  Value position = full(movement.offset.defined() ? movement.offset : Value(view.offset), type);
   for (int64_t i = 0; i < std::ssize(walk.sizes); ++i) position = position + iota(type, i) * walk.strides[i];
   return position;
 }
@@ -125,21 +172,6 @@ Value reinterpret(Value flat, DType dtype) {
 Value apply_flags(Value x, const View& view) {
   if (view.conjugate) x = conj(x);
   return view.negative ? -x : x;
-}
-
-Value write_box(Value flat, const Box& box, Value update) {
-  const Value whole = reshape(flat, box.shape);
-  update = reshape(update, slice(whole, box.starts, box.limits, box.steps).dims());
-  Dims after, between;
-  bool has_gaps = false;
-  for (size_t i = 0; i < box.shape.size(); ++i) {
-    after.push_back(box.shape[i] - box.limits[i]);
-    between.push_back(box.steps[i] - 1);
-    has_gaps |= between.back() > 0;
-  }
-  if (!has_gaps) return dynamic_update_slice(whole, update, Values(box.starts.begin(), box.starts.end()));
-  const auto spread = [&](Value x) { return pad(x, 0, box.starts, after, between); };
-  return select(spread(full(1, {DType::kBool, update.dims()})), spread(update), whole);
 }
 
 }  // namespace
@@ -183,23 +215,57 @@ Layout Layout::row_major(Type type) {
   return {std::move(type), std::move(strides)};
 }
 
-Value read_view(Value contents, const Layout& layout, const View& view) {
+ShardingRef sharding_through(const ShardingRef& sharding, const Layout& layout, const View& view) {
+  if (view.same_as(layout.view())) return sharding;
+  const int64_t rank = std::ssize(view.sizes), count = std::ssize(sharding->devices());
+  if (sharding->is_manual()) return Sharding::manual(rank, count);
+  // For each split dimension of the storage, the view's that spans the same stretch and can be cut alike.
+  Dims tiles(rank, 1), sources(rank, -1);
+  for (int64_t from = 0; from < layout.type.rank(); ++from) {
+    const int64_t parts = sharding->tiles()[from], size = layout.type.dims[from],
+                  span = size * layout.strides[from];
+    if (parts == 1) continue;
+    const Dims axes = range(0, rank);
+    const auto to = std::ranges::find_if(axes, [&](int64_t i) {
+      const bool cuts_alike = view.sizes[i] == size || (size % parts == 0 && view.sizes[i] % parts == 0);
+      return sources[i] < 0 && view.sizes[i] * view.strides[i] == span && cuts_alike;
+    });
+    if (to == axes.end() || view.dtype != layout.type.dtype) return nullptr;
+    tiles[*to] = parts;
+    sources[*to] = from;
+  }
+  Dims devices = sharding->devices();
+  std::erase(sources, -1);
+  std::ranges::stable_sort(devices, {},
+                           [&](int64_t device) { return pick(sharding->tile_of(device), sources); });
+  return std::make_shared<const Sharding>(std::move(tiles), std::move(devices));
+}
+
+Reach reach_of(const Layout& layout, const View& view, Reach least) {
+  const Walk walk(view);
+  const int64_t numel = layout.type.numel();
+  if (least == Reach::kBox && fit_box(numel, view.offset, walk.sizes, walk.strides)) return Reach::kBox;
+  return find_box(numel, view.offset, walk, least) ? Reach::kMergedBox : Reach::kGather;
+}
+
+Value read_view(Value contents, const Layout& layout, const View& view, const Movement& movement) {
   const Value flat =
       extend(reinterpret(flatten(Walk(layout.view()).to_walk_order(contents)), view.dtype), view.end());
   const Walk walk(view);
-  const auto box = find_box(flat.numel(), view.offset, walk);
-  const Value seen = box ? slice(reshape(flat, box->shape), box->starts, box->limits, box->steps)
-                         : gather(flat, positions(walk, view.offset), {0});
+  const auto box = find_box(flat.numel(), view.offset, walk, movement.reach);
+  const Value seen =
+      box ? box->read(flat, movement.offset) : gather(flat, positions(walk, view, movement), {0});
   return apply_flags(walk.to_view_order(seen, view.type().dims), view);
 }
 
-Value write_view(Value contents, const Layout& layout, const View& view, Value update) {
+Value write_view(Value contents, const Layout& layout, const View& view, Value update,
+                 const Movement& movement) {
   const Walk whole(layout.view()), walk(view);
   const Value flat = flatten(whole.to_walk_order(contents));
   update = walk.to_walk_order(apply_flags(update, view));
-  const auto box = find_box(flat.numel(), view.offset, walk);
-  const Value written = box ? write_box(flat, *box, update)
-                            : scatter(flat, positions(walk, view.offset), {0}, update,
+  const auto box = find_box(flat.numel(), view.offset, walk, movement.reach);
+  const Value written = box ? box->write(flat, movement.offset, update)
+                            : scatter(flat, positions(walk, view, movement), {0}, update,
                                       [](Value /*old*/, Value fresh) { return fresh; });
   return whole.to_view_order(written, layout.type.dims);
 }

@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "hlo/builder.h"
+#include "hlo/sharding.h"
 
 namespace lazuli::graph {
 
@@ -45,10 +46,28 @@ struct Layout {
   View view() const { return {type.dtype, type.dims, strides}; }
 };
 
+// The sharding of a storage's contents, as a view sees it. Null if the view's elements do not lie in tiles.
+hlo::ShardingRef sharding_through(const hlo::ShardingRef& sharding, const Layout& layout, const View& view);
+
+// How a view's elements are picked out. Each way serves more offsets than the one before, and keeps less of
+// the storage's shape.
+enum class Reach : uint8_t { kBox, kMergedBox, kGather };
+
+// The first that serves the view, from `least` on.
+Reach reach_of(const Layout& layout, const View& view, Reach least = Reach::kBox);
+
+// An offset that the program is given, in place of the view's own. The reach must serve both.
+struct Movement {
+  hlo::Value offset;
+  Reach reach = Reach::kBox;
+};
+
 // What `view` sees of a storage that holds `contents`. Beyond them, the storage is zero.
-hlo::Value read_view(hlo::Value contents, const Layout& layout, const View& view);
+hlo::Value read_view(hlo::Value contents, const Layout& layout, const View& view,
+                     const Movement& movement = {});
 
 // The contents after `update` is written through `view`, which has their dtype and lies within them.
-hlo::Value write_view(hlo::Value contents, const Layout& layout, const View& view, hlo::Value update);
+hlo::Value write_view(hlo::Value contents, const Layout& layout, const View& view, hlo::Value update,
+                      const Movement& movement = {});
 
 }  // namespace lazuli::graph

@@ -4,7 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "hlo/barrier.h"
 #include "hlo/elementwise.h"
+#include "hlo/kernel.h"
 #include "hlo/shape.h"
 #include "hlo/structured.h"
 
@@ -13,12 +15,6 @@ namespace {
 
 using Kind = Collective::Kind;
 using Reduction = Collective::Reduction;
-
-std::vector<Type> types_of(std::span<const Value> values) {
-  std::vector<Type> types;
-  for (const Value value : values) types.push_back(value.type());
-  return types;
-}
 
 void check_reducible(Reduction reduction, DType dtype) {
   const bool is_bitwise = reduction >= Reduction::kAnd,
@@ -92,33 +88,6 @@ Value standard_form(const Collective& collective, Value x, const Type& result) {
   }
 }
 
-Values behind_barrier(const Values& values) {
-  return results_of(Builder::current().add({"stablehlo.optimization_barrier", values, types_of(values)}));
-}
-
-std::string layouts_attribute(std::string_view name, const std::vector<Type>& types) {
-  std::vector<std::string> layouts;
-  for (const Type& type : types) {
-    Dims minor_to_major = range(0, type.rank());
-    std::ranges::reverse(minor_to_major);
-    layouts.push_back(fmt::format("dense<{}> : tensor<{}xindex>",
-                                  type.rank() == 0 ? "" : fmt::to_string(minor_to_major), type.rank()));
-  }
-  return fmt::format("{} = [{}]", name, fmt::join(layouts, ", "));
-}
-
-// The first `count` results take the memory of their operands, which XLA copies first if it still needs them.
-std::string in_place_attribute(size_t count) {
-  std::vector<std::string> aliases(count);
-  for (size_t i = 0; i < count; ++i) {
-    aliases[i] = fmt::format(
-        "#stablehlo.output_operand_alias<output_tuple_indices = [{0}], operand_index = {0}, "
-        "operand_tuple_indices = []>",
-        i);
-  }
-  return fmt::format(", output_operand_aliases = [{}]", fmt::join(aliases, ", "));
-}
-
 }  // namespace
 
 std::vector<Type> Collective::result_types(const std::vector<Type>& operands) const {
@@ -178,7 +147,7 @@ Collective Collective::decode(std::span<const int64_t> words) {
 // The barriers tie the collectives to the token, and so to each other's order.
 Values standard_collective(const Collective& collective, const Values& operands) {
   Values values = behind_barrier(operands);
-  const std::vector<Type> given = types_of(std::span(operands).first(operands.size() - 1));
+  const std::vector<Type> given = types_of({operands.begin(), operands.end() - 1});
   const std::vector<Type> types = collective.kind == Kind::kSend ? given : collective.result_types(given);
   for (size_t i = 0; i < types.size(); ++i) values[i] = standard_form(collective, values[i], types[i]);
   values = behind_barrier(values);
@@ -186,15 +155,12 @@ Values standard_collective(const Collective& collective, const Values& operands)
 }
 
 Values collective_call(const Collective& collective, const Values& operands) {
-  std::vector<Type> results =
-      collective.result_types(types_of(std::span(operands).first(operands.size() - 1)));
+  std::vector<Type> results = collective.result_types(types_of({operands.begin(), operands.end() - 1}));
   results.push_back(operands.back().type());
-  std::string attributes = fmt::format(
-      "call_target_name = \"{}\", api_version = 4 : i32, has_side_effect = true, backend_config = {{{}}}, "
-      "{}, {}",
-      kCollectiveCallTarget, array_attribute("collective", collective.encode()),
-      layouts_attribute("operand_layouts", types_of(operands)), layouts_attribute("result_layouts", results));
-  if (collective.kind == Kind::kAllReduce) attributes += in_place_attribute(operands.size() - 1);
+  const size_t in_place = collective.kind == Kind::kAllReduce ? operands.size() - 1 : 0;
+  const std::string attributes =
+      "has_side_effect = true, " +
+      foreign_call_attributes(kCollectiveCallTarget, collective.encode(), operands, results, in_place);
   return results_of(Builder::current().add({"stablehlo.custom_call", operands, results, attributes}));
 }
 

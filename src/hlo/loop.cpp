@@ -7,8 +7,7 @@
 namespace lazuli::hlo {
 
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& goes_on, const Body& step) {
-  Node node{.op = "stablehlo.while", .operands = state};
-  for (const Value value : state) node.types.push_back(value.type());
+  Node node{.op = "stablehlo.while", .operands = state, .types = types_of(state)};
   const auto region_of = [&](const Body& body) {
     Builder builder;
     for (const Type& type : node.types) builder.parameter(type);

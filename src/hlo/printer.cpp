@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "hlo/module.h"
+
 namespace lazuli::hlo {
 namespace {
 
@@ -17,26 +19,37 @@ std::string list(const std::vector<Item>& items, Print print) {
   return text;
 }
 
-std::string types_of(const Values& values) {
+std::string print_types(const Values& values) {
   return list(values, [](Value value) { return mlir_name(value.type()); });
 }
 
-std::string print_node(const Node& node) {
-  std::string line = fmt::format("  %{}", node.id);
-  if (node.types.size() != 1) line += fmt::format(":{}", node.types.size());
-  line += fmt::format(" = \"{}\"({})", node.op, list(node.operands, name_of));
-  if (!node.regions.empty()) line += fmt::format(" ({})", fmt::join(node.regions, ", "));
-  if (!node.attributes.empty()) line += fmt::format(" {{{}}}", node.attributes);
-  return line + fmt::format(" : ({}) -> ({})\n", types_of(node.operands),
-                            list(node.types, [](const Type& type) { return mlir_name(type); }));
+std::string location_of(const Node& node) {
+  const Module* const module = Module::if_any();
+  if (module == nullptr || !module->locations.contains(&node)) return {};
+  return fmt::format(" loc({})", module->locations.at(&node));
 }
 
-std::string print_body(const Builder& builder, const Values& results, std::string_view terminator) {
+std::string print_node(const Node& node) {
+  std::string line = "  ";
+  if (node.types.size() == 1) line += fmt::format("%{} = ", node.id);
+  if (node.types.size() > 1) line += fmt::format("%{}:{} = ", node.id, node.types.size());
+  line += fmt::format("\"{}\"({})", node.op, list(node.operands, name_of));
+  if (!node.regions.empty()) line += fmt::format(" ({})", fmt::join(node.regions, ", "));
+  if (!node.attributes.empty()) line += fmt::format(" {{{}}}", node.attributes);
+  return line + fmt::format(" : ({}) -> ({}){}\n", print_types(node.operands),
+                            list(node.types, [](const Type& type) { return mlir_name(type); }),
+                            location_of(node));
+}
+
+// A node without results is an annotation, and is always kept.
+std::string print_nodes(const Builder& builder, const Values& results) {
+  if (Module* const module = Module::if_any()) module->note_reductions(builder);
   const auto& nodes = builder.nodes();
   const auto position = [&](const Node& node) { return node.id - nodes.front().id; };
   std::vector<bool> needed(nodes.size());
   for (const Value result : results) needed.at(position(result.node())) = true;
   for (const Node& node : std::views::reverse(nodes)) {
+    if (node.types.empty()) needed[position(node)] = true;
     if (!needed[position(node)]) continue;
     for (const Value operand : node.operands) needed[position(operand.node())] = true;
   }
@@ -44,32 +57,81 @@ std::string print_body(const Builder& builder, const Values& results, std::strin
   for (const Node& node : nodes) {
     if (needed[position(node)] && !node.op.empty()) text += print_node(node);
   }
-  return text +
-         fmt::format("  \"{}\"({}) : ({}) -> ()\n", terminator, list(results, name_of), types_of(results));
+  return text;
 }
 
-std::string print_parameters(const Builder& builder, const std::vector<std::string>& attributes) {
+std::string print_body(const Builder& builder, const Values& results, std::string_view terminator) {
+  return print_nodes(builder, results) +
+         fmt::format("  \"{}\"({}) : ({}) -> ()\n", terminator, list(results, name_of), print_types(results));
+}
+
+std::string attributes_at(const std::vector<std::string>& attributes, size_t i) {
+  return i < attributes.size() && !attributes[i].empty() ? fmt::format(" {{{}}}", attributes[i]) : "";
+}
+
+std::string print_parameters(const Builder& builder, const std::vector<std::string>& attributes = {}) {
   size_t next = 0;
   return list(builder.parameters(), [&](Value parameter) {
-    const size_t i = next++;
-    std::string text = fmt::format("{}: {}", name_of(parameter), mlir_name(parameter.type()));
-    if (i < attributes.size() && !attributes[i].empty()) text += fmt::format(" {{{}}}", attributes[i]);
-    return text;
+    return fmt::format("{}: {}{}{}", name_of(parameter), mlir_name(parameter.type()),
+                       attributes_at(attributes, next++), location_of(parameter.node()));
   });
+}
+
+// HLO's readers expect a tuple even of one result.
+std::string print_tuple_and_body(const Builder& builder, const Values& results) {
+  return fmt::format(
+      "tuple<{0}> {{\n{1}  %tuple = \"stablehlo.tuple\"({2}) : ({0}) -> tuple<{0}>\n  return %tuple : "
+      "tuple<{0}>\n",
+      print_types(results), print_nodes(builder, results), list(results, name_of));
+}
+
+std::string print_results_and_body(const Builder& builder, const Values& results,
+                                   const std::vector<std::string>& attributes = {}) {
+  size_t next = 0;
+  const auto print = [&](Value result) {
+    return mlir_name(result.type()) + attributes_at(attributes, next++);
+  };
+  return fmt::format("({}) {{\n{}", list(results, print), print_body(builder, results, "func.return"));
 }
 
 }  // namespace
 
-std::string print_module(const Builder& builder, const Values& results,
-                         const std::vector<std::string>& parameter_attributes) {
-  return fmt::format("module @lazuli {{\nfunc.func @main({}) -> ({}) {{\n{}}}\n}}\n",
-                     print_parameters(builder, parameter_attributes), types_of(results),
-                     print_body(builder, results, "func.return"));
+std::string print_module(const Builder& builder, const Values& results, const Attributes& attributes) {
+  const Module* const module = Module::if_any();
+  const bool is_for_reading = module != nullptr && module->is_for_reading();
+  const bool is_partitioned = module != nullptr && module->partitions() > 1 && !is_for_reading;
+  return fmt::format(
+      "module @lazuli {}{{\n{}func.func @main({}) -> {}}}\n}}\n",
+      is_partitioned ? fmt::format("attributes {{mhlo.num_partitions = {} : i32}} ", module->partitions())
+                     : "",
+      module != nullptr ? module->declarations() : "", print_parameters(builder, attributes.parameters),
+      is_for_reading ? print_tuple_and_body(builder, results)
+                     : print_results_and_body(builder, results, attributes.results));
 }
 
-std::string print_region(const Builder& builder, const Values& results) {
-  return fmt::format("{{\n  ^body({}):\n{}  }}", print_parameters(builder, {}),
-                     print_body(builder, results, "stablehlo.return"));
+std::string print_function(std::string_view name, const Builder& builder, const Values& results) {
+  return fmt::format("func.func private @{}({}) -> {}}}\n", name, print_parameters(builder),
+                     print_results_and_body(builder, results));
+}
+
+std::string print_region(const Builder& builder, const Values& results, std::string_view terminator) {
+  return fmt::format("{{\n  ^body({}):\n{}  }}", print_parameters(builder),
+                     print_body(builder, results, terminator));
+}
+
+std::string quoted(std::string_view text) {
+  std::string escaped = "\"";
+  for (const char letter : text) {
+    const bool is_plain = ' ' <= letter && letter <= '~' && letter != '"' && letter != '\\';
+    escaped += is_plain ? std::string(1, letter) : fmt::format("\\{:02X}", static_cast<uint8_t>(letter));
+  }
+  return escaped + '"';
+}
+
+std::vector<Type> types_of(const Values& values) {
+  std::vector<Type> types;
+  for (const Value value : values) types.push_back(value.type());
+  return types;
 }
 
 }  // namespace lazuli::hlo

@@ -2,17 +2,29 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "hlo/builder.h"
 
 namespace lazuli::hlo {
 
-// A module whose `main` is the builder's function. `parameter_attributes[i]`, where there is one, goes on
-// parameter i.
-std::string print_module(const Builder& builder, const Values& results,
-                         const std::vector<std::string>& parameter_attributes = {});
+// Entry i, where there is one, goes on parameter or result i.
+struct Attributes {
+  std::vector<std::string> parameters;
+  std::vector<std::string> results;
+};
 
-std::string print_region(const Builder& builder, const Values& results);
+// A module whose `main` is the builder's function, with the declarations of the current Module, if any.
+std::string print_module(const Builder& builder, const Values& results, const Attributes& attributes = {});
+
+std::string print_function(std::string_view name, const Builder& builder, const Values& results);
+std::string print_region(const Builder& builder, const Values& results,
+                         std::string_view terminator = "stablehlo.return");
+
+// Any bytes as a string of MLIR.
+std::string quoted(std::string_view text);
+
+std::vector<Type> types_of(const Values& values);
 
 }  // namespace lazuli::hlo

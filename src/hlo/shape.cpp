@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "hlo/barrier.h"
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
 
@@ -127,7 +128,7 @@ Value dynamic_update_slice(Value x, Value update, const Values& starts) {
   if (update.dims() == x.dims()) return update;
   // XLA's CPU backend may compute the update in the loop that writes it in place, and so read elements of x
   // that it has already overwritten.
-  update = emit("stablehlo.optimization_barrier", {update}, update.type());
+  update = behind_barrier({update})[0];
   return emit("stablehlo.dynamic_update_slice", with_starts({x, update}, starts), x.type());
 }
 

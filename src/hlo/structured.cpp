@@ -1,10 +1,13 @@
 #include "hlo/structured.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
+#include "hlo/kernel.h"
+#include "hlo/partitioning.h"
 #include "hlo/precision.h"
 #include "hlo/shape.h"
 
@@ -96,15 +99,26 @@ Value reduce(Value x, Value identity, const Dims& axes, const Combiner& combine)
   return reduce(Values{x}, Values{identity}, axes, body_of(combine))[0];
 }
 
-// Spelled out for floats, since a plain maximum would also go to XNNPACK, which drops NaN.
-Value reduce_max(Value x, const Dims& axes) {
-  const auto larger = [](Value a, Value b) { return select((a > b) | is_nan(a), a, b); };
-  return reduce(x, lowest(x.dtype()), axes, is_float(x.dtype()) ? +larger : maximum);
+namespace {
+
+// A plain maximum of floats would go to XNNPACK, which drops NaN, so it is spelled out. But devices can
+// combine only plain ones, so in a partitioned program NaN is looked for apart.
+Value reduce_extreme(Value x, Value identity, const Dims& axes, const Combiner& plain,
+                     const Combiner& beats) {
+  if (!is_float(x.dtype())) return reduce(x, identity, axes, plain);
+  if (is_partitioned())
+    return select(reduce_any(is_nan(x), axes), std::numeric_limits<double>::quiet_NaN(),
+                  reduce(x, identity, axes, plain));
+  return reduce(x, identity, axes, [&](Value a, Value b) { return select(beats(a, b) | is_nan(a), a, b); });
 }
 
+}  // namespace
+
+Value reduce_max(Value x, const Dims& axes) {
+  return reduce_extreme(x, lowest(x.dtype()), axes, maximum, std::greater());
+}
 Value reduce_min(Value x, const Dims& axes) {
-  const auto smaller = [](Value a, Value b) { return select((a < b) | is_nan(a), a, b); };
-  return reduce(x, highest(x.dtype()), axes, is_float(x.dtype()) ? +smaller : minimum);
+  return reduce_extreme(x, highest(x.dtype()), axes, minimum, std::less());
 }
 
 Value reduce_any(Value x, const Dims& axes) {
@@ -175,15 +189,19 @@ Value convolution(Value x, Value kernel, Convolution spec) {
   const Dims in_order = join({x.size(spec.input.batch) / spec.batch_groups, kernel.size(spec.kernel.batch)},
                              window_positions(pick(x.dims(), spec.input.spatial), window));
   const Dims axes = join({spec.output.batch, spec.output.feature}, spec.output.spatial);
-  return emit(
-      "stablehlo.convolution", {x, kernel}, {x.dtype(), pick(in_order, inverse_permutation(axes))},
-      fmt::format("dimension_numbers = #stablehlo.conv<{}x{}->{}>, {}, {}, {}, {}, "
-                  "feature_group_count = {} : i64, batch_group_count = {} : i64, {}",
-                  axis_labels(spec.input, "b", "f"), axis_labels(spec.kernel, "o", "i"),
-                  axis_labels(spec.output, "b", "f"), array_attribute("window_strides", window.strides),
-                  padding_attribute(window), array_attribute("lhs_dilation", window.input_dilations),
-                  array_attribute("rhs_dilation", window.dilations), spec.feature_groups, spec.batch_groups,
-                  precision_attribute()));
+  // The partitioner gives wrong results for some splits of the windows.
+  x = keep_whole(x, spec.input.spatial);
+  kernel = keep_whole(kernel, spec.kernel.spatial);
+  const Value result =
+      emit("stablehlo.convolution", {x, kernel}, {x.dtype(), pick(in_order, inverse_permutation(axes))},
+           fmt::format("dimension_numbers = #stablehlo.conv<{}x{}->{}>, {}, {}, {}, {}, "
+                       "feature_group_count = {} : i64, batch_group_count = {} : i64, {}",
+                       axis_labels(spec.input, "b", "f"), axis_labels(spec.kernel, "o", "i"),
+                       axis_labels(spec.output, "b", "f"), array_attribute("window_strides", window.strides),
+                       padding_attribute(window), array_attribute("lhs_dilation", window.input_dilations),
+                       array_attribute("rhs_dilation", window.dilations), spec.feature_groups,
+                       spec.batch_groups, precision_attribute()));
+  return keep_whole(result, spec.output.spatial);
 }
 
 Value gather(Value x, Value indices, const Dims& axes) {
@@ -203,6 +221,14 @@ Value gather(Value x, Value indices, const Dims& axes) {
 Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
   updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
   if (x.numel() == 0 || updates.numel() == 0) return x;
+  // The partitioner pads indices with an int32, and aborts if they are of another type.
+  if (constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
+      is_partitioned() && indices.dtype() != DType::kInt32) {
+    require(std::ranges::max(join({0}, pick(x.dims(), axes))) <= kLargest, ErrorKind::kNotImplemented,
+            "under SPMD, an indexed write can reach {} positions along one dimension, but the shape is {}",
+            kLargest, x.dims());
+    indices = convert(maximum(minimum(convert(indices, DType::kInt64), kLargest), -1), DType::kInt32);
+  }
   const int64_t batch_rank = indices.rank() - 1;
   return {
       &Builder::current().add({.op = "stablehlo.scatter",
@@ -232,6 +258,8 @@ Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before) {
 }
 
 Value random_bits(Value key, const Type& type) {
+  if (has_kernels() && byte_width(type.dtype) >= 4 && type.numel() > 0)
+    return call_kernel(Kernel::kRandomBits, {convert(key, DType::kUInt64)}, {type})[0];
   // The state is the key and a counter. Drawing a flat array makes the bits independent of the shape.
   const Value state = pad_axis(reshape(convert(key, DType::kUInt64), {1}), 0, 0, 0, 1);
   const Node& node =

@@ -5,6 +5,7 @@
 
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
+#include "hlo/kernel.h"
 #include "hlo/shape.h"
 #include "hlo/structured.h"
 
@@ -60,6 +61,10 @@ Value reduce_sum(Value x, const Dims& axes) {
   if (hides_channels_last(x) && std::ranges::includes(sorted, range(2, x.rank()))) {
     return reduce_sum(to_channels_last(x), axes_to_channels_last(axes, x.rank()));
   }
+  const Dims kept = pick(x.dims(), other_axes(x.rank(), sorted));
+  if (suits_kernel(x) && sorted == range(0, std::ssize(sorted)) && product(kept) >= kNarrowestColumns)
+    return call_kernel(Kernel::kColumnSums, {reshape(x, {x.numel() / product(kept), product(kept)})},
+                       {{x.dtype(), kept}})[0];
   return sum_in_stages(x, sorted, 0.0);
 }
 

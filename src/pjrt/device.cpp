@@ -17,6 +17,8 @@ Buffer::~Buffer() {
   LAZULI_PJRT_RELEASE(device_->plugin(), Buffer_Destroy, .buffer = handle_);
 }
 
+void Buffer::stop_counting() { device_->count(-std::exchange(bytes_, 0)); }
+
 void Buffer::swap(Buffer& other) noexcept {
   std::swap(device_, other.device_);
   std::swap(handle_, other.handle_);
@@ -28,17 +30,20 @@ std::shared_ptr<const Completion> Buffer::ready() const {
   return plugin.watch(LAZULI_PJRT_CALL(plugin, Buffer_ReadyEvent, .buffer = handle_).event);
 }
 
+std::shared_ptr<const void> Buffer::pin() const {
+  const Plugin& plugin = device_->plugin();
+  LAZULI_PJRT_CALL(plugin, Buffer_IncreaseExternalReferenceCount, .buffer = handle_);
+  const std::shared_ptr<PJRT_Buffer> reference(handle_, [&plugin](PJRT_Buffer* buffer) {
+    LAZULI_PJRT_RELEASE(plugin, Buffer_DecreaseExternalReferenceCount, .buffer = buffer);
+  });
+  return {
+      reference,
+      LAZULI_PJRT_CALL(plugin, Buffer_OpaqueDeviceMemoryDataPointer, .buffer = handle_).device_memory_ptr};
+}
+
 std::shared_ptr<const void> Buffer::contents() const {
   const Plugin& plugin = device_->plugin();
-  if (LAZULI_PJRT_CALL(plugin, Buffer_IsOnCpu, .buffer = handle_).is_on_cpu) {
-    LAZULI_PJRT_CALL(plugin, Buffer_IncreaseExternalReferenceCount, .buffer = handle_);
-    const std::shared_ptr<PJRT_Buffer> pin(handle_, [&plugin](PJRT_Buffer* buffer) {
-      LAZULI_PJRT_RELEASE(plugin, Buffer_DecreaseExternalReferenceCount, .buffer = buffer);
-    });
-    return {
-        pin,
-        LAZULI_PJRT_CALL(plugin, Buffer_OpaqueDeviceMemoryDataPointer, .buffer = handle_).device_memory_ptr};
-  }
+  if (LAZULI_PJRT_CALL(plugin, Buffer_IsOnCpu, .buffer = handle_).is_on_cpu) return pin();
   // Without a layout the copy would have the device's own, which need not be row-major.
   std::vector<int64_t> minor_to_major(
       LAZULI_PJRT_CALL(plugin, Buffer_Dimensions, .buffer = handle_).num_dims);
@@ -94,6 +99,20 @@ Buffer Device::adopt(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffe
                        .host_buffer_semantics = PJRT_HostBufferSemantics_kMutableZeroCopy, .device = handle_);
   plugin_.when_ready(made.done_with_host_buffer,
                      [data = std::move(data)](const std::optional<Error>& /*error*/) {});
+  return {*this, made.buffer, bytes};
+}
+
+Buffer Device::view(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffer_Type type,
+                    std::span<const int64_t> dims) {
+  using Held = std::shared_ptr<const void>;
+  void* const address = const_cast<void*>(data.get());  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+  auto held = std::make_unique<Held>(std::move(data));
+  const auto release = [](void* /*address*/, void* owner) { delete static_cast<Held*>(owner); };
+  const auto made = LAZULI_PJRT_CALL(plugin_, Client_CreateViewOfDeviceBuffer, .client = client_,
+                                     .device_buffer_ptr = address, .dims = dims.data(),
+                                     .num_dims = dims.size(), .element_type = type, .device = handle_,
+                                     .on_delete_callback = release, .on_delete_callback_arg = held.get());
+  static_cast<void>(held.release());  // NOLINT(bugprone-unused-return-value): the plugin has it now.
   return {*this, made.buffer, bytes};
 }
 

@@ -30,12 +30,18 @@ class Buffer {
   PJRT_Buffer* handle() const { return handle_; }
   int64_t bytes() const { return bytes_; }
 
+  // For one whose memory has passed to a program.
+  void stop_counting();
+
   // Finishes when the contents exist, or with the error of the program that should have made them.
   std::shared_ptr<const Completion> ready() const;
 
   // The contents in row-major order, in place if they are in host memory. The buffer must be ready, and
   // must outlive the result.
   std::shared_ptr<const void> contents() const;
+
+  // The address in the device's own memory. The buffer must be ready, and must outlive the result.
+  std::shared_ptr<const void> pin() const;
 
   Buffer copy_to(Device& other) const;
 
@@ -68,6 +74,10 @@ class Device {
   // The same, but a device whose memory is the host's may keep the data as the buffer, and write to it.
   Buffer adopt(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffer_Type type,
                std::span<const int64_t> dims);
+
+  // A buffer over row-major data that is in this device's memory already. It keeps `data` while it lives.
+  Buffer view(std::shared_ptr<const void> data, int64_t bytes, PJRT_Buffer_Type type,
+              std::span<const int64_t> dims);
 
   // Counted here, because not every plugin keeps statistics. A program's temporaries are not included.
   MemoryUse memory_use() const { return {bytes_, peak_bytes_}; }

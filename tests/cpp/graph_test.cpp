@@ -71,13 +71,15 @@ TEST(Graph, OnlyAnInputThatNothingElseHoldsIsDonated) {
   Tape tape;
   const auto held = std::make_shared<Datum>();
   const DatumRef result = append(tape, kSubtract, held, std::make_shared<Datum>());
-  EXPECT_EQ(bind(tape).graph.donations, (Ints{Graph::kKept, Graph::kDonatedToAnyOutput}));
+  const Graph graph = bind(tape).graph;
+  EXPECT_EQ(graph.inputs[0].donation, Graph::kKept);
+  EXPECT_EQ(graph.inputs[1].donation, Graph::kDonatedToAnyOutput);
 }
 
 class OnDevice : public testing::Test {
  protected:
   static Device& start() {
-    Platform::register_plugin("CPU", LAZULI_CPU_PLUGIN, "xla-cpu-pjrt");
+    Platform::set_finder(LAZULI_CPU_PLUGIN, nullptr);
     return Runtime::get().device(0);
   }
 
@@ -87,7 +89,7 @@ class OnDevice : public testing::Test {
 
   Ints download(const DatumRef& datum, int64_t count) {
     Ints values(count);
-    std::memcpy(values.data(), device.download(datum).get(), count * sizeof(int32_t));
+    std::memcpy(values.data(), device.download(datum, ints(count)).get(), count * sizeof(int32_t));
     return values;
   }
 

@@ -1,0 +1,34 @@
+// Placeholders, and traced code as functions of tensors. `_XLAC.pyi` says what these promise.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "aten/values.h"
+#include "graph/function.h"
+
+namespace lazuli::aten {
+
+void make_placeholder(const at::Tensor& tensor);
+bool depends_on_placeholder(const at::Tensor& tensor);
+
+void begin_trace();
+void end_trace();
+
+struct Function {
+  graph::FunctionRef graph;
+  // For each seed, how many keys the trace had drawn before it. A recomputation draws the same key again, and
+  // must do so in every call. There is none for a key from a seed that the traced code set itself.
+  std::vector<std::optional<size_t>> draws;
+};
+
+std::pair<Function, Tensors> capture(const Tensors& parameters, const Tensors& results, int64_t start,
+                                     int64_t stop);
+
+Tensors call(const Function& function, const Tensors& arguments);
+Tensors while_loop(const Function& condition, const Function& body, const Tensors& carried,
+                   const Tensors& condition_rest, const Tensors& body_rest);
+Tensors scan(const Function& body, const Tensors& carried, const Tensors& sliced, const Tensors& rest,
+             int64_t length, bool reverse);
+
+}  // namespace lazuli::aten

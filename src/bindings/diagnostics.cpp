@@ -1,0 +1,51 @@
+// Notices for the user, and the timeline.
+#include "graph/diagnostics.h"
+
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "base/timeline.h"
+#include "bindings/topics.h"
+
+namespace lazuli::bindings {
+namespace {
+
+namespace diagnostics = graph::diagnostics;
+
+// Never released, since the interpreter may be gone by then.
+py::handle python_hear, python_locate;
+
+void hear(diagnostics::Topic topic, const std::string& text) {
+  const py::gil_scoped_acquire gil;
+  python_hear(static_cast<int>(topic), py::bytes(text));
+}
+
+graph::Origin locate() {
+  const py::gil_scoped_acquire gil;
+  const auto [scope, function, file, line] =
+      python_locate().cast<std::tuple<std::string, std::string, std::string, int64_t>>();
+  return {scope, function, file, line};
+}
+
+auto take_timeline() {
+  const auto [events, dropped] = timeline::take();
+  std::vector<std::tuple<std::string, int64_t, int64_t, int64_t>> spans;
+  for (const timeline::Event& event : events)
+    spans.emplace_back(event.name, event.thread, event.start, event.length);
+  return std::pair(spans, dropped);
+}
+
+}  // namespace
+
+void bind_diagnostics(py::module_& module) {
+  module.def("set_listener", [](py::function on_notice, py::function find_origin) {
+    python_hear = on_notice.release();
+    python_locate = find_origin.release();
+    diagnostics::set_listener({hear, locate});
+  });
+  module.def("set_timeline", [](bool enabled) { timeline::enabled = enabled; });
+  module.def("take_timeline", take_timeline);
+}
+
+}  // namespace lazuli::bindings

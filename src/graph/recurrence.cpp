@@ -1,0 +1,36 @@
+#include "graph/recurrence.h"
+
+namespace lazuli::graph {
+namespace {
+
+constexpr size_t kWindow = 32;
+
+// A length drawn from a few dozen meets neither bar by chance more than once in some hundred steps, and a few
+// bucket sizes soon meet one.
+constexpr int kInARow = 3, kInWindow = 8;
+
+// A training loop is sure to go on, so its step compiles the second time. Code that is only run twice, to
+// compare the results, takes one path both times.
+constexpr size_t kStepWindow = 4;
+
+}  // namespace
+
+Recurrence::Verdict Recurrence::note(const Sighting& sighting, bool updates_state) {
+  int in_a_row = 1, in_window = 1;
+  bool changes_shape = false, came_just_now = false;
+  for (size_t age = 0; age < latest_.size(); ++age) {
+    if (latest_[age].key != sighting.key) {
+      changes_shape |= latest_[age].family == sighting.family;
+      continue;
+    }
+    ++in_window;
+    in_a_row += changes_shape ? 0 : 1;
+    came_just_now |= age < kStepWindow;
+  }
+  latest_.push_front(sighting);
+  if (latest_.size() > kWindow) latest_.pop_back();
+  const bool is_training_step = updates_state && came_just_now && !changes_shape;
+  return {in_a_row >= kInARow || in_window >= kInWindow || is_training_step, changes_shape};
+}
+
+}  // namespace lazuli::graph

@@ -1,0 +1,30 @@
+// Decides whether a graph comes back often enough to be worth compiling. It goes by the latest launches
+// alone, and never by the clock, so that a run repeats bit for bit.
+#pragma once
+
+#include <deque>
+
+#include "base/hash.h"
+
+namespace lazuli::graph {
+
+class Recurrence {
+ public:
+  struct Sighting {
+    Hash key;
+    Hash family;  // See Graph::family.
+  };
+
+  struct Verdict {
+    bool recurs;
+    bool changes_shape;  // Others of its family came lately.
+  };
+
+  // `updates_state` says that the graph writes to its inputs, as a training step does.
+  Verdict note(const Sighting& sighting, bool updates_state);
+
+ private:
+  std::deque<Sighting> latest_;  // The newest first.
+};
+
+}  // namespace lazuli::graph

@@ -1,0 +1,52 @@
+#include "hlo/kernel.h"
+
+#include "hlo/module.h"
+#include "hlo/printer.h"
+
+namespace lazuli::hlo {
+namespace {
+
+std::string row_major_layouts(const std::vector<Type>& types) {
+  std::vector<std::string> layouts;
+  for (const Type& type : types) {
+    const Dims axes = range(0, type.rank());
+    const std::string order =
+        axes.empty() ? "" : fmt::format("[{}]", fmt::join(axes.rbegin(), axes.rend(), ", "));
+    layouts.push_back(fmt::format("dense<{}> : tensor<{}xindex>", order, axes.size()));
+  }
+  return fmt::format("[{}]", fmt::join(layouts, ", "));
+}
+
+}  // namespace
+
+bool has_kernels() { return Module::if_any() != nullptr && Module::current().calls_kernels; }
+
+bool suits_kernel(Value x) {
+  return x.dtype() == DType::kFloat32 && x.numel() >= kFewestKernelElements && has_kernels();
+}
+
+std::string foreign_call_attributes(std::string_view target, const Dims& numbers, const Values& operands,
+                                    const std::vector<Type>& results, size_t in_place) {
+  std::vector<std::string> aliases;
+  for (size_t i = 0; i < in_place; ++i) {
+    aliases.push_back(
+        fmt::format("#stablehlo.output_operand_alias<output_tuple_indices = [{}], operand_index = {}, "
+                    "operand_tuple_indices = []>",
+                    results.size() == 1 ? "" : std::to_string(i), i));
+  }
+  return fmt::format(
+      "call_target_name = \"{}\", api_version = 4 : i32, backend_config = {{{}}}, operand_layouts = {}, "
+      "result_layouts = {}, output_operand_aliases = [{}]",
+      target, numbers.empty() ? "" : array_attribute("numbers", numbers),
+      row_major_layouts(types_of(operands)), row_major_layouts(results), fmt::join(aliases, ", "));
+}
+
+Values call_kernel(Kernel kernel, const Values& operands, const std::vector<Type>& results,
+                   const Dims& numbers, size_t in_place) {
+  const std::string_view target = kKernelTargets.at(static_cast<size_t>(kernel));
+  return results_of(
+      Builder::current().add({"stablehlo.custom_call", operands, results,
+                              foreign_call_attributes(target, numbers, operands, results, in_place)}));
+}
+
+}  // namespace lazuli::hlo

@@ -1,0 +1,94 @@
+#include "hlo/module.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "hlo/elementwise.h"
+#include "hlo/printer.h"
+
+namespace lazuli::hlo {
+namespace {
+
+thread_local Module* current_module = nullptr;
+
+}  // namespace
+
+Module::Module(int64_t partitions, bool is_for_reading)
+    : outer_(std::exchange(current_module, this)), partitions_(partitions), is_for_reading_(is_for_reading) {
+  if (partitions > 1 && !is_for_reading) declarations_ = Mesh{kEmptyMesh}.declaration();
+}
+
+Module::~Module() { current_module = outer_; }
+
+Module* Module::if_any() { return current_module; }
+
+Module& Module::current() {
+  if (current_module == nullptr) fail("no StableHLO module is being built");
+  return *current_module;
+}
+
+MeshAxes Module::in_mesh(const Sharding& sharding) {
+  for (const Mesh& mesh : meshes_) {
+    if (auto axes = mesh.axes_of(sharding)) return {mesh, *std::move(axes)};
+  }
+  const Mesh& mesh = meshes_.emplace_back(Mesh::suited_to(sharding, fmt::format("mesh{}", meshes_.size())));
+  declarations_ += mesh.declaration();
+  auto axes = mesh.axes_of(sharding);
+  if (!axes) fail("the sharding {} fits no mesh", sharding.text());
+  return {mesh, *std::move(axes)};
+}
+
+Values Module::call(const Hash& key, const Values& arguments, const Body& body) {
+  if (!functions_.contains(key)) {
+    Builder builder;
+    for (const Value argument : arguments) builder.parameter(argument.type());
+    Values results = body(Values(builder.parameters()));
+    if (!builder.faults().empty()) results.push_back(fault_code(builder.faults()));
+    Function function{fmt::format("function{}", functions_.size()), types_of(results), builder.faults()};
+    declarations_ += print_function(function.name, builder, results);
+    functions_.emplace(key, std::move(function));
+  }
+  const Function& function = functions_.at(key);
+  Values results = results_of(Builder::current().add(
+      {"func.call", arguments, function.result_types, fmt::format("callee = @{}", function.name)}));
+  if (!function.faults.empty()) {
+    adopt_faults(function.faults, results.back());
+    results.pop_back();
+  }
+  return results;
+}
+
+void Module::declare(const std::string& functions) {
+  if (!declared_.insert(Hasher().add(functions).finish()).second) return;
+  declarations_ += functions;
+  // They may reduce anything.
+  highest_reduced_rank_ = std::numeric_limits<int64_t>::max();
+}
+
+void Module::note_reductions(const Builder& builder) {
+  std::unordered_map<const Node*, int64_t> behind;
+  for (const Node& node : builder.nodes()) {
+    int64_t rank = 0;
+    for (const Value operand : node.operands)
+      rank = std::max({rank, operand.rank(), behind[&operand.node()]});
+    if (node.op == "stablehlo.reduce") {
+      highest_reduced_rank_ = std::max(highest_reduced_rank_, rank);
+    } else if (node.op != "stablehlo.convolution" && node.op != "stablehlo.dot_general") {
+      behind[&node] = rank;
+    }
+  }
+}
+
+Value fault_code(const std::vector<Fault>& faults) {
+  Value code = constant(int64_t{0}, DType::kInt32);
+  for (size_t i = faults.size(); i > 0; --i) code = select(faults[i - 1].happened, i, code);
+  return code;
+}
+
+void adopt_faults(const std::vector<Fault>& faults, Value code) {
+  for (size_t i = 0; i < faults.size(); ++i)
+    Builder::current().faults().push_back({code == i + 1, faults[i].kind, faults[i].message});
+}
+
+}  // namespace lazuli::hlo

@@ -1,0 +1,85 @@
+// What the functions of one program share. Like a builder, a module is the current one on its thread while it
+// exists.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "base/hash.h"
+#include "hlo/builder.h"
+#include "hlo/mesh.h"
+
+namespace lazuli::hlo {
+
+// Every partitioned module declares it.
+constexpr const char* kEmptyMesh = "no_axes";
+
+class Module {
+ public:
+  // One that is for reading has none of what only the compiler needs, and shardings in HLO's own notation.
+  explicit Module(int64_t partitions = 1, bool is_for_reading = false);
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  ~Module();
+
+  static Module& current();
+  static Module* if_any();
+
+  int64_t partitions() const { return partitions_; }
+  bool is_for_reading() const { return is_for_reading_; }
+
+  // Declares a mesh if no earlier one will do.
+  MeshAxes in_mesh(const Sharding& sharding);
+
+  int64_t new_group() { return groups_++; }
+
+  // Calls the function of this key, which `body` builds the first time. Its faults become the caller's.
+  Values call(const Hash& key, const Values& arguments, const Body& body);
+
+  // Adds functions that were written elsewhere, unless it has them already.
+  void declare(const std::string& functions);
+
+  // Of the meshes and functions.
+  const std::string& declarations() const { return declarations_; }
+
+  // See kernel.h.
+  bool calls_kernels = false;
+
+  // While the body of a manual computation is built.
+  bool is_on_each_device = false;
+
+  // In MLIR's syntax, for the nodes of `main`.
+  std::unordered_map<const Node*, std::string> locations;
+
+  // The highest rank of a value that is reduced, or that a reduced one comes from since the last product, in
+  // the builders that have been noted.
+  int64_t highest_reduced_rank() const { return highest_reduced_rank_; }
+  void note_reductions(const Builder& builder);
+
+ private:
+  struct Function {
+    std::string name;
+    std::vector<Type> result_types;
+    std::vector<Fault> faults;
+  };
+
+  Module* outer_;
+  int64_t partitions_;
+  bool is_for_reading_;
+  std::vector<Mesh> meshes_;
+  int64_t groups_ = 0;
+  std::unordered_map<Hash, Function, HashOfHash> functions_;
+  std::string declarations_;
+  std::unordered_set<Hash, HashOfHash> declared_;
+  int64_t highest_reduced_rank_ = 0;
+};
+
+// A function or a loop hands its faults on as one int32: 0, or 1 + the position of the first that happened.
+Value fault_code(const std::vector<Fault>& faults);
+
+// Adds the faults to the current builder. Their own `happened` is not read.
+void adopt_faults(const std::vector<Fault>& faults, Value code);
+
+}  // namespace lazuli::hlo

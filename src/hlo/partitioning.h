@@ -1,0 +1,38 @@
+// Tells the partitioner how values are sharded. Shardy ignores a sharding that does not divide its dimension,
+// so such values are padded where they are annotated.
+#pragma once
+
+#include <string>
+
+#include "hlo/builder.h"
+#include "hlo/sharding.h"
+
+namespace lazuli::hlo {
+
+bool is_partitioned();
+
+// Keeps the partitioner from splitting these axes, and leaves it the others.
+Value keep_whole(Value x, const Dims& axes);
+
+// A parameter of `main` has the boundary's type, and a result is converted to it.
+Type boundary_type(const Type& type, const ShardingRef& sharding);
+Value from_boundary(Value x, const Type& type, const ShardingRef& sharding);
+Value to_boundary(Value x, const Type& type, const ShardingRef& sharding);
+std::string boundary_attribute(const ShardingRef& sharding);
+
+Value constrain(Value x, const Sharding& sharding);
+
+// Has the partitioner shard these, which have one shape, alike.
+void shard_alike(const Values& values);
+
+// A manual value of this type has one more dimension, along which the devices' arrays are stacked.
+inline bool is_stacked(Value x, const Type& type) { return x.rank() == type.rank() + 1; }
+
+// Between an array and its tiles as a manual value.
+Value to_manual(Value x, const Sharding& sharding);
+Value from_manual(Value x, const Sharding& sharding, const Dims& dims);
+
+// Each device runs `body` on its own arrays, of these types. The results are manual.
+Values on_each_device(const Values& values, const std::vector<Type>& types, const Body& body);
+
+}  // namespace lazuli::hlo
