@@ -17,17 +17,10 @@
 #include "base/completion.h"
 #include "base/serial_queue.h"
 #include "hlo/collective.h"
+#include "kernels/array.h"
 #include "kernels/transport.h"
 
 namespace lazuli::kernels {
-
-// Row-major, in host memory.
-struct Array {
-  hlo::Type type;
-  std::byte* data;
-
-  Bytes bytes() const { return {data, static_cast<size_t>(type.bytes())}; }
-};
 
 struct Request {
   hlo::Collective collective;

@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <exception>
-#include <mutex>
 #include <string_view>
 
+#include "hlo/kernel.h"
 #include "kernels/communicator.h"
+#include "kernels/routines.h"
 
 namespace lazuli::kernels {
 namespace {
@@ -42,10 +43,9 @@ hlo::DType to_hlo(XLA_FFI_DataType dtype) {
   return static_cast<hlo::DType>(std::ranges::find(kDTypes, dtype) - kDTypes.begin());
 }
 
-// Without the effect token, which comes last, and whose value means nothing.
 std::vector<Array> arrays_of(void** buffers, int64_t count) {
   std::vector<Array> arrays;
-  for (const void* untyped : std::span(buffers, count - 1)) {
+  for (const void* untyped : std::span(buffers, count)) {
     const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(untyped);
     arrays.push_back({{to_hlo(buffer.dtype), {buffer.dims, buffer.dims + buffer.rank}},
                       static_cast<std::byte*>(buffer.data)});
@@ -69,24 +69,54 @@ XLA_FFI_Error* complete(const XLA_FFI_Api& api, XLA_FFI_Future* future, const st
   return api.XLA_FFI_Future_SetAvailable(&args);
 }
 
+// XLA first calls a handler to ask what it is.
+bool answers_question(XLA_FFI_CallFrame& frame) {
+  if (frame.extension_start == nullptr || frame.extension_start->type != XLA_FFI_Extension_Metadata)
+    return false;
+  XLA_FFI_Metadata& metadata =
+      *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame.extension_start)->metadata;
+  metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+  metadata.traits = 0;
+  return true;
+}
+
+std::span<const int64_t> numbers_of(const XLA_FFI_CallFrame& frame) {
+  if (frame.attrs.size == 0) return {};
+  const auto& numbers = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
+  return {static_cast<const int64_t*>(numbers.data), numbers.size};
+}
+
+template <void (*kRoutine)(const Call&)>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
+  if (answers_question(*frame)) return nullptr;
+  try {
+    kRoutine({arrays_of(frame->args.args, frame->args.size), arrays_of(frame->rets.rets, frame->rets.size),
+              numbers_of(*frame), Pool(*frame)});
+    return nullptr;
+  } catch (const std::exception& error) {
+    return make_error(*frame->api, error);
+  }
+}
+
+// In the order of hlo::Kernel.
+constexpr std::array<XLA_FFI_Handler*, hlo::kKernelTargets.size()> kHandlers{
+    handle<matmul>,     handle<convolution>,        handle<input_gradient>, handle<filter_gradient>,
+    handle<attention>,  handle<attention_gradient>, handle<layer_norm>,     handle<layer_norm_gradient>,
+    handle<softmax>,    handle<column_sums>,        handle<column_moments>, handle<adam>,
+    handle<random_bits>};
+
 // Returns a future, so that XLA's threads go on with the rest of the program while the peers are awaited.
 XLA_FFI_Error* handle_collective(XLA_FFI_CallFrame* frame) {
-  if (frame->extension_start != nullptr && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata& metadata =
-        *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
-    metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
-    metadata.traits = 0;
-    return nullptr;
-  }
+  if (answers_question(*frame)) return nullptr;
   const XLA_FFI_Api& api = *frame->api;
   XLA_FFI_Future_Create_Args created{XLA_FFI_Future_Create_Args_STRUCT_SIZE, nullptr, nullptr};
   if (XLA_FFI_Error* error = api.XLA_FFI_Future_Create(&created)) return error;
   frame->future = created.future;
   try {
-    const auto& encoded = *static_cast<const XLA_FFI_Array*>(frame->attrs.attrs[0]);
+    // The effect token comes last, and its value means nothing.
     Communicator::get().start(
-        {hlo::Collective::decode({static_cast<const int64_t*>(encoded.data), encoded.size}),
-         arrays_of(frame->args.args, frame->args.size), arrays_of(frame->rets.rets, frame->rets.size)},
+        {hlo::Collective::decode(numbers_of(*frame)), arrays_of(frame->args.args, frame->args.size - 1),
+         arrays_of(frame->rets.rets, frame->rets.size - 1)},
         [&api, future = created.future](const std::optional<Error>& error) { complete(api, future, error); });
     return nullptr;
   } catch (const std::exception& error) {
@@ -96,20 +126,21 @@ XLA_FFI_Error* handle_collective(XLA_FFI_CallFrame* frame) {
 
 }  // namespace
 
-void register_collective_handler(const pjrt::Plugin& plugin) {
-  static std::once_flag once;
-  std::call_once(once, [&plugin] {
-    const auto* extension = reinterpret_cast<const FfiExtension*>(plugin.extension(PJRT_Extension_Type_FFI));
-    require(extension != nullptr && extension->base.struct_size >= sizeof(FfiExtension),
-            "this CPU plugin cannot call foreign functions, which collectives need");
+void register_handlers(const pjrt::Plugin& plugin) {
+  const auto* extension = reinterpret_cast<const FfiExtension*>(plugin.extension(PJRT_Extension_Type_FFI));
+  require(extension != nullptr && extension->base.struct_size >= sizeof(FfiExtension),
+          "this CPU plugin cannot call foreign functions; give it another PJRT_DEVICE than CPU");
+  const auto add = [&](std::string_view target, XLA_FFI_Handler* handler) {
     constexpr std::string_view kPlatform = "Host";
-    RegisterHandlerArgs args{.target_name = hlo::kCollectiveCallTarget.data(),
-                             .target_name_size = hlo::kCollectiveCallTarget.size(),
-                             .handler = handle_collective,
+    RegisterHandlerArgs args{.target_name = target.data(),
+                             .target_name_size = target.size(),
+                             .handler = handler,
                              .platform_name = kPlatform.data(),
                              .platform_name_size = kPlatform.size()};
     plugin.check(extension->register_handler(&args));
-  });
+  };
+  add(hlo::kCollectiveCallTarget, handle_collective);
+  for (size_t i = 0; i < kHandlers.size(); ++i) add(hlo::kKernelTargets[i], kHandlers[i]);
 }
 
 }  // namespace lazuli::kernels

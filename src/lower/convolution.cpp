@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "hlo/channels_last.h"
+#include "hlo/kernel.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -41,6 +42,9 @@ class Geometry {
               "the kernel is {}, and the input is {} before padding by {}",
               kernel_, x.dims(), padding_);
     }
+    const Dims dims = join({x.size(0), weight.size(0)}, output_sizes(dims_from(x, 2)));
+    if (suits_kernel(x.dtype(), dims, weight.size(1)))
+      return with_kernel(Kernel::kConvolution, x, weight, dims);
     const Window window{.strides = stride_, .low = padding_, .high = padding_, .dilations = dilation_};
     return from_channels_last(slide(to_channels_last(x), weight, window));
   }
@@ -60,6 +64,10 @@ class Geometry {
   }
 
   Value input_gradient(Value grad, Value weight, const Dims& input_sizes) const {
+    if (suits_kernel(grad.dtype(), grad.dims(), weight.size(1)) &&
+        output_sizes(input_sizes) == dims_from(grad, 2))
+      return with_kernel(Kernel::kInputGradient, grad, weight,
+                         join({grad.size(0), weight.size(1) * groups_}, input_sizes));
     if (product(stride_) > 1 && product(dilation_) == 1 && groups_ == 1)
       return input_gradient_by_phases(grad, weight, input_sizes);
     Window window{.dilations = dilation_, .input_dilations = stride_};
@@ -76,6 +84,10 @@ class Geometry {
 
   // The batch is what gets summed, so it plays the features' part, and the gradient plays the kernel's.
   Value weight_gradient(Value grad, Value x) const {
+    if (suits_kernel(grad.dtype(), grad.dims(), x.size(1) / groups_) &&
+        output_sizes(dims_from(x, 2)) == dims_from(grad, 2))
+      return with_kernel(Kernel::kFilterGradient, grad, x,
+                         join({grad.size(1), x.size(1) / groups_}, kernel_));
     Window window{.strides = dilation_, .low = padding_, .dilations = stride_};
     for (int64_t i = 0; i < rank(); ++i) {
       window.high.push_back(reach(i) - 1 + span(grad, i) - x.size(2 + i) - padding_[i]);
@@ -87,6 +99,25 @@ class Geometry {
 
  private:
   int64_t rank() const { return std::ssize(spatial_); }
+
+  Dims output_sizes(Dims sizes) const {
+    for (int64_t i = 0; i < rank(); ++i)
+      sizes[i] = (sizes[i] + 2 * padding_[i] - reach(i) + stride_[i]) / stride_[i];
+    return sizes;
+  }
+
+  bool suits_kernel(DType dtype, const Dims& output, int64_t channels_in_group) const {
+    constexpr int64_t kFewestMultiplications = int64_t{1} << 18;
+    return has_kernels() && dtype == DType::kFloat32 && rank() <= 3 &&
+           product(output) * channels_in_group * product(kernel_) >= kFewestMultiplications;
+  }
+
+  Value with_kernel(Kernel kernel, Value first, Value second, const Dims& dims) const {
+    const Dims numbers = join(join({groups_}, stride_), join(padding_, dilation_));
+    const Type type{first.dtype(), entries_to_channels_last(dims)};
+    return from_channels_last(
+        call_kernel(kernel, {to_channels_last(first), to_channels_last(second)}, {type}, numbers)[0]);
+  }
 
   // With the channels last in x and in the result.
   Value slide(Value x, Value weight, const Window& window) const {

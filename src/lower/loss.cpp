@@ -1,5 +1,6 @@
 // Loss functions and their gradients.
 #include "lower/lowering.h"
+#include "lower/softmax.h"
 
 namespace lazuli::lower {
 namespace {
@@ -121,15 +122,12 @@ Values nll_loss_forward(Value x, AsIs target, Value weight, int64_t reduction, i
 LOWER(nll_loss_forward, Promote::kSame, Strides::kContiguous);
 LOWER_AS("nll_loss2d_forward", nll_loss_forward, Promote::kSame, Strides::kContiguous);
 
-// A comparison rather than a scatter, so that it fuses into the gradient of the softmax before it.
 Value nll_loss_backward(Value grad, Type input, AsIs target, Value weight, int64_t reduction,
                         int64_t ignore_index, Value total_weight) {
   const Targets targets(input.dims, target, weight, ignore_index, grad.dtype());
   if (reduction == kMean) grad = grad / total_weight;
-  const auto spread = [&](Value x) { return unreduce(x, input.dims, {targets.axis}); };
-  const DType index = input.dims[targets.axis] <= INT32_MAX ? DType::kInt32 : DType::kInt64;
-  return select(iota({index, input.dims}, targets.axis) == spread(convert(targets.classes, index)),
-                spread(select(targets.counted, -targets.weights * grad, 0)), 0);
+  return one_hot(targets.classes, select(targets.counted, -targets.weights * grad, 0), input.dims,
+                 targets.axis);
 }
 LOWER(nll_loss_backward, Promote::kSame, Strides::kContiguous);
 LOWER_AS("nll_loss2d_backward", nll_loss_backward, Promote::kSame, Strides::kContiguous);

@@ -1,11 +1,45 @@
 // Products of matrices and vectors.
+#include "base/settings.h"
+#include "hlo/kernel.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
 namespace {
 
-// Contracts the last axis of x with the first axis of y after the batch.
-Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank) {
+// Smaller matrices, and single columns, are faster in the loops that XLA makes.
+bool suits_matmul_kernel(Value x, Value y) {
+  constexpr int64_t kFewestMultiplications = 4096, kShortestSide = 4;
+  return has_kernels() && widened(x.dtype()) == DType::kFloat32 && y.dtype() == x.dtype() && y.rank() >= 2 &&
+         x.numel() > 0 && std::min(y.size(-2), y.size(-1)) >= kShortestSide &&
+         x.size(-2) * y.size(-2) * y.size(-1) >= kFewestMultiplications;
+}
+
+bool has_bfloat16_products() {
+  const std::string setting = settings::text("LAZULI_NATIVE_BF16").value_or("");
+#ifdef __x86_64__
+  if (setting.empty()) return __builtin_cpu_supports("avx512bf16") != 0;
+#endif
+  return setting == "1";
+}
+
+// Narrow floats are multiplied as float32, unless the processor has something faster.
+Value with_matmul_kernel(Value x, Value y, Value bias) {
+  const DType dtype = x.dtype() == DType::kBFloat16 && has_bfloat16_products() ? x.dtype() : DType::kFloat32;
+  const Type type{dtype, resized(x.dims(), x.rank() - 1, y.size(-1))};
+  const Dims swapped = join(range(0, x.rank() - 2), {x.rank() - 1, x.rank() - 2});
+  Values operands{x, y};
+  Dims numbers;
+  for (Value& operand : operands) {
+    const Node& node = operand.node();
+    numbers.push_back(node.op == "stablehlo.transpose" && node.axes.back() != x.rank() - 1 ? 1 : 0);
+    operand = convert(numbers.back() != 0 ? transpose(operand, swapped) : operand, dtype);
+  }
+  if (bias.defined()) operands.push_back(convert(bias, dtype));
+  return convert(call_kernel(Kernel::kMatmul, operands, {type}, numbers)[0], x.dtype());
+}
+
+// Contracts the last axis of x with the first axis of y after the batch. A bias is for each column.
+Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias = {}) {
   require(x.rank() == x_rank && y.rank() == y_rank,
           "expected a {}D and a {}D tensor, but got the shapes {} and {}", x_rank, y_rank, x.dims(),
           y.dims());
@@ -13,7 +47,11 @@ Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank) {
   const int64_t inner = std::ssize(batch);
   require(x.size(-1) == y.size(inner), "mat1 and mat2 shapes cannot be multiplied ({} and {})",
           fmt::join(x.dims(), "x"), fmt::join(y.dims(), "x"));
-  return dot_general(only_number(x), y, {{x_rank - 1}, batch}, {{inner}, batch});
+  if (suits_matmul_kernel(x, y) && pick(x.dims(), batch) == pick(y.dims(), batch))
+    return with_matmul_kernel(x, y, bias);
+  if (!bias.defined()) return dot_general(only_number(x), y, {{x_rank - 1}, batch}, {{inner}, batch});
+  const Value result = multiply(widen(x), widen(y), x_rank, y_rank);
+  return convert(result + broadcast_to(widen(bias), result.dims()), x.dtype());
 }
 
 template <int64_t kXRank, int64_t kYRank>
@@ -29,13 +67,18 @@ LOWER_AS("bmm", product_of<3, 3>, Strides::kContiguous);
 // With beta = 0 the addend is not read, so its NaNs do not spread.
 template <int64_t kXRank, int64_t kYRank>
 Value added_product_of(Value addend, Value x, Value y, Special<0.0, 1.0> beta, Special<1.0> alpha) {
-  const Value result = multiply(x, y, kXRank, kYRank) * alpha;
-  addend = broadcast_to(addend, result.dims());
-  return beta.is(0) ? result : result + addend * beta;
+  require(addend.dtype() == x.dtype() && x.dtype() == y.dtype(),
+          "expected all operands to have the same dtype, but got {}, {} and {}", addend.dtype(), x.dtype(),
+          y.dtype());
+  if (kYRank > 1 && beta.is(1) && alpha.is(1) && y.rank() == kYRank && addend.dims() == Dims{y.size(-1)})
+    return multiply(x, y, kXRank, kYRank, addend);
+  const Value result = multiply(widen(x), widen(y), kXRank, kYRank) * alpha;
+  addend = broadcast_to(widen(addend), result.dims());
+  return convert(beta.is(0) ? result : result + addend * beta, x.dtype());
 }
-LOWER_AS("addmv", added_product_of<2, 1>, Promote::kSame, Strides::kContiguous);
-LOWER_AS("addmm", added_product_of<2, 2>, Promote::kSame, Strides::kContiguous);
-LOWER_AS("baddbmm", added_product_of<3, 3>, Promote::kSame, Strides::kContiguous);
+LOWER_AS("addmv", added_product_of<2, 1>, Strides::kContiguous);
+LOWER_AS("addmm", added_product_of<2, 2>, Strides::kContiguous);
+LOWER_AS("baddbmm", added_product_of<3, 3>, Strides::kContiguous);
 
 }  // namespace
 }  // namespace lazuli::lower

@@ -1,5 +1,7 @@
 // Layer, batch and group normalisation. A 16-bit input may come with float32 parameters, and then the saved
 // statistics are float32 too.
+#include "hlo/channels_last.h"
+#include "hlo/kernel.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -68,31 +70,89 @@ Value as_rows(Value x, const Dims& normalized) {
   return reshape(widen(x), {product(pick(x.dims(), range(0, leading))), product(normalized)});
 }
 
+// Along a longer row, the kernels' sums would lose digits.
+bool suits_row_kernel(Value rows) {
+  constexpr int64_t kShortest = 16, kLongest = 16384;
+  return suits_kernel(rows) && kShortest <= rows.size(1) && rows.size(1) <= kLongest;
+}
+
+Value row_or(double number, Value parameter, Value rows) {
+  return parameter.defined() ? flatten(widen(parameter)) : full(number, {rows.dtype(), {rows.size(1)}});
+}
+
+// The result, the means, and the reciprocals of the deviations.
+Values normalize_rows(Value rows, Value weight, Value bias, double eps) {
+  if (suits_row_kernel(rows)) {
+    const Type statistic{rows.dtype(), {rows.size(0)}};
+    return call_kernel(Kernel::kLayerNorm,
+                       {rows, row_or(1, weight, rows), row_or(0, bias, rows), constant(eps, rows.dtype())},
+                       {rows.type(), statistic, statistic});
+  }
+  const auto [mean, variance] = moments(rows, {1});
+  const Value rstd = rsqrt(variance + eps);
+  return {affine(standardized(rows, mean, rstd, {1}), weight, bias, {0}), mean, rstd};
+}
+
+// For the rows, the weight and the bias.
+Values normalize_rows_backward(Value grad, Value rows, Value mean, Value rstd, Value weight) {
+  if (suits_row_kernel(rows) && suits_row_kernel(grad)) {
+    const Type parameter{rows.dtype(), {rows.size(1)}};
+    return call_kernel(Kernel::kLayerNormGradient, {grad, rows, mean, rstd, row_or(1, weight, rows)},
+                       {rows.type(), parameter, parameter});
+  }
+  const Value standard = standardized(rows, mean, rstd, {1}), scaled = affine(grad, weight, {}, {0});
+  return {standardized_backward(scaled, standard, reduce_sum(scaled, {1}), reduce_sum(scaled * standard, {1}),
+                                rstd, {1}),
+          reduce_sum(grad * standard, {0}), reduce_sum(grad, {0})};
+}
+
 Values native_layer_norm(Value x, const Dims& normalized, Value weight, Value bias, double eps) {
   const Value rows = as_rows(only_float(x), normalized);
   const DType saved = parameter_dtype(x, {weight, bias}, normalized);
-  const auto [mean, variance] = moments(rows, {1});
-  const Value rstd = rsqrt(variance + eps);
-  const Value y = affine(standardized(rows, mean, rstd, {1}), weight, bias, {0});
+  const Values results = normalize_rows(rows, weight, bias, eps);
   const Dims kept = ones_at(x.dims(), range(x.rank() - std::ssize(normalized), x.rank()));
-  return {reshape(convert(y, x.dtype()), x.dims()), reshape(convert(mean, saved), kept),
-          reshape(convert(rstd, saved), kept)};
+  return {reshape(convert(results[0], x.dtype()), x.dims()), reshape(convert(results[1], saved), kept),
+          reshape(convert(results[2], saved), kept)};
 }
 LOWER(native_layer_norm, Strides::kContiguous);
 
 Values native_layer_norm_backward(Value grad, Value x, const Dims& normalized, Value mean, Value rstd,
                                   Value weight, const std::optional<Type>& bias, const Dims& wanted) {
-  const Value rows = as_rows(grad, normalized);
-  const Value standard = standardized(as_rows(x, normalized), widen(mean), widen(rstd), {1});
-  const Value scaled = affine(rows, weight, {}, {0});
-  const Value x_grad = standardized_backward(scaled, standard, reduce_sum(scaled, {1}),
-                                             reduce_sum(scaled * standard, {1}), widen(rstd), {1});
+  const Values grads = normalize_rows_backward(as_rows(grad, normalized), as_rows(x, normalized), widen(mean),
+                                               widen(rstd), weight);
   const DType parameters = weight.defined() ? weight.dtype() : bias.value_or(x.type()).dtype;
-  return gradients({reshape(x_grad, x.dims()), reshape(reduce_sum(rows * standard, {0}), normalized),
-                    reshape(reduce_sum(rows, {0}), normalized)},
-                   wanted, x.dtype(), parameters);
+  return gradients(
+      {reshape(grads[0], x.dims()), reshape(grads[1], normalized), reshape(grads[2], normalized)}, wanted,
+      x.dtype(), parameters);
 }
 LOWER(native_layer_norm_backward, Strides::kContiguous);
+
+// A matrix with a column for each channel, if x lies so and suits the kernels.
+std::optional<Value> as_columns(Value x) {
+  if (!suits_kernel(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)))
+    return std::nullopt;
+  return reshape(to_channels_last(x), {x.numel() / x.size(1), x.size(1)});
+}
+
+Moments channel_moments(Value x) {
+  const std::optional<Value> columns = as_columns(x);
+  if (!columns) return moments(x, other_axes(x.rank(), {1}));
+  const Values both =
+      call_kernel(Kernel::kColumnMoments, {*columns}, std::vector(2, Type{x.dtype(), {x.size(1)}}));
+  return {both[0], both[1]};
+}
+
+// The sums of grad, and of its product with the standardized x.
+Values channel_gradients(Value grad, Value x, Value mean, Value rstd) {
+  const Dims axes = other_axes(x.rank(), {1});
+  const std::optional<Value> columns = as_columns(x);
+  if (!columns || grad.type() != x.type())
+    return {reduce_sum(grad, axes), reduce_sum(grad * standardized(x, mean, rstd, axes), axes)};
+  const Values sums =
+      call_kernel(Kernel::kColumnSums, {reshape(to_channels_last(grad), columns->dims()), *columns, mean},
+                  {mean.type(), mean.type()});
+  return {sums[0], sums[1] * rstd};
+}
 
 void update_running(Value& running, Value observed, Value momentum) {
   if (running.defined())
@@ -107,7 +167,7 @@ Values native_batch_norm(Value x, Value weight, Value bias, Value& running_mean,
   const DType saved = parameter_dtype(x, {weight, bias, running_mean, running_var}, {x.size(1)});
   const Dims axes = other_axes(x.rank(), {1});
   const auto [mean, variance] =
-      training ? moments(widen(x), axes) : Moments{widen(running_mean), widen(running_var)};
+      training ? channel_moments(widen(x)) : Moments{widen(running_mean), widen(running_var)};
   const Value rstd = rsqrt(variance + eps);
   const Value y = convert(affine(standardized(widen(x), mean, rstd, axes), weight, bias, axes), x.dtype());
   if (!training) return {y, full(0, {saved, {0}}), full(0, {saved, {0}})};
@@ -135,7 +195,8 @@ Values native_batch_norm_backward(Value grad, Value x, Value weight, Value runni
   const Value rstd = training ? widen(saved_rstd) : rsqrt(widen(running_var) + eps);
   const Value standard = standardized(widen(x), widen(mean), rstd, axes);
   grad = widen(grad);
-  const Value bias_grad = reduce_sum(grad, axes), weight_grad = reduce_sum(grad * standard, axes);
+  const Values sums = channel_gradients(grad, widen(x), widen(mean), rstd);
+  const Value bias_grad = sums[0], weight_grad = sums[1];
   const Value factor = weight.defined() ? rstd * widen(weight) : rstd;
   const Value x_grad = training ? standardized_backward(grad, standard, bias_grad, weight_grad, factor, axes)
                                 : grad * unreduce(factor, x.dims(), axes);

@@ -1,20 +1,37 @@
 // Softmax, its logarithm, and their gradients.
+#include "lower/softmax.h"
+
+#include "hlo/kernel.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
 namespace {
+
+constexpr std::string_view kOneHot = "stablehlo.select";  // With its `axes` set.
 
 Value sum_along(Value x, const Dims& axes) { return unreduce(reduce_sum(x, axes), x.dims(), axes); }
 
 // It may miss a NaN, which is faster, and harmless because the NaN spreads through the sum that follows.
 Value peak(Value x, const Dims& axes) { return reduce(x, lowest(x.dtype()), axes, maximum); }
 
+bool suits_softmax_kernel(Value x, const Dims& axes) {
+  return suits_kernel(x) && axes == Dims{x.rank() - 1} && x.size(-1) >= 16;
+}
+
+Value with_softmax_kernel(Value x, bool gives_logarithm) {
+  const Value rows = reshape(x, {x.numel() / x.size(-1), x.size(-1)});
+  return reshape(call_kernel(Kernel::kSoftmax, {rows}, {rows.type()}, {gives_logarithm ? 1 : 0})[0],
+                 x.dims());
+}
+
 Value softmax_of(Value x, const Dims& axes) {
+  if (suits_softmax_kernel(x, axes)) return with_softmax_kernel(x, /*gives_logarithm=*/false);
   const Value powers = exp(x - unreduce(peak(x, axes), x.dims(), axes));
   return powers * unreduce(1 / reduce_sum(powers, axes), x.dims(), axes);
 }
 
 Value log_softmax_of(Value x, const Dims& axes) {
+  if (suits_softmax_kernel(x, axes)) return with_softmax_kernel(x, /*gives_logarithm=*/true);
   const Value shifted = x - unreduce(peak(x, axes), x.dims(), axes);
   return shifted - unreduce(log(reduce_sum(exp(shifted), axes)), x.dims(), axes);
 }
@@ -46,11 +63,29 @@ Value softmax_backward(Value grad, Value y, int64_t dim, DType input_dtype) {
 }
 LOWER_AS("_softmax_backward_data", softmax_backward, Strides::kContiguous);
 
+// What `one_hot` was given, if x is its result. Then x need never be in memory.
+Value sum_of_gradient(Value x, const Dims& axes) {
+  const Node& node = x.node();
+  return node.op == kOneHot && node.axes == axes ? node.operands[1] : sum_along(x, axes);
+}
+
 Value log_softmax_backward(Value grad, Value y, int64_t dim, DType input_dtype) {
   grad = widen(grad);
-  return convert(grad - exp(widen(y)) * sum_along(grad, wrap_axes({dim}, y.rank())), input_dtype);
+  return convert(grad - exp(widen(y)) * sum_of_gradient(grad, wrap_axes({dim}, y.rank())), input_dtype);
 }
 LOWER_AS("_log_softmax_backward_data", log_softmax_backward, Strides::kContiguous);
 
 }  // namespace
+
+Value one_hot(Value positions, Value values, const Dims& dims, int64_t axis) {
+  const DType index = dims[axis] <= INT32_MAX ? DType::kInt32 : DType::kInt64;
+  const Value is_hot = iota({index, dims}, axis) == unreduce(convert(positions, index), dims, {axis});
+  const Type type{values.dtype(), dims};
+  return {&Builder::current().add({.op = kOneHot,
+                                   .operands = {is_hot, unreduce(values, dims, {axis}), full(0, type)},
+                                   .types = {type},
+                                   .axes = {axis}}),
+          0};
+}
+
 }  // namespace lazuli::lower

@@ -1,29 +1,63 @@
 """Lets `torch.optim` treat the device as it treats CUDA."""
 
+import itertools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.optim.optimizer
 import torch.utils._foreach_utils
 
+from torch_xla import _XLAC
 from torch_xla._internal.patching import wrap
 
 # The state that optimizers read as Python numbers, unless they are fused or capturable.
 _HOST_STATE = ("step", "mu_product")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def install() -> None:
     wrap(torch.utils._foreach_utils, "_get_foreach_kernels_supported_devices", _with_xla)
     wrap(torch.utils._foreach_utils, "_get_fused_kernels_supported_devices", _with_xla)
     wrap(sys.modules["torch.optim.optimizer"], "_get_capturable_supported_devices", _with_xla)
+    wrap(sys.modules["torch.optim.adam"], "adam", _fused_by_default)
     wrap(torch.optim.Optimizer, "_process_value_according_to_param_policy", _place_loaded_state)
 
 
 def _with_xla(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
     devices = list_devices(*args, **kwargs)
     return devices if "xla" in devices else [*devices, "xla"]
+
+
+def _fused_by_default(
+    adam: Callable[..., None], params: list[torch.Tensor], *args: Any, **kwargs: Any
+) -> None:
+    """One operator for all the parameters. Narrow floats keep the other form, which rounds at other points."""
+    is_open = len(args) == 5 and kwargs.get("fused") is None and kwargs.get("foreach") is None
+    if (
+        torch.compiler.is_compiling()
+        or not is_open
+        or not params
+        or not _suits_fused_form(params, args, kwargs)
+    ):
+        return adam(params, *args, **kwargs)
+    torch.autograd.graph.increment_version(params)
+    return adam(params, *args, **{**kwargs, "fused": True})
+
+
+def _suits_fused_form(
+    params: list[torch.Tensor], lists: Sequence[list[torch.Tensor]], options: dict[str, Any]
+) -> bool:
+    if not _XLAC.has_cell(params[0]) or options.get("capturable") or options.get("differentiable"):
+        return False
+    if any(
+        isinstance(options[name], torch.Tensor) for name in ("lr", "beta1", "beta2", "weight_decay", "eps")
+    ):
+        return False
+    *state, steps = lists
+    kinds = {(type(x) in _PLAIN_TENSORS, _XLAC.has_cell(x), x.dtype) for x in itertools.chain(params, *state)}
+    return kinds == {(True, True, torch.float32)} and all(step.is_cpu and step.dim() == 0 for step in steps)
 
 
 def _place_loaded_state(
@@ -34,10 +68,18 @@ def _place_loaded_state(
     param_groups: list[dict[Any, Any]],
     key: Hashable = None,
 ) -> torch.Tensor:
-    """A step count that was loaded onto the device would be read back in every step, and split it."""
+    """A step count that was loaded onto the device would be read back in every step, and split it.
+
+    Other state is sharded like its parameter.
+    """
     if param.device.type == "xla" and key in _HOST_STATE and value.numel() == 1:
         group = next((group for group in param_groups if param_id in group["params"]), {})
         # The optimizers that have the choice say so. Any other may want its count where it was.
         if group.get("capturable") is False and not group.get("fused"):
             return value.cpu()
-    return place(param, value, param_id, param_groups, key)
+    placed = place(param, value, param_id, param_groups, key)
+    if _XLAC.is_spmd() and _XLAC.has_cell(param) and _XLAC.has_cell(placed) and placed.shape == param.shape:
+        sharding = _XLAC.sharding_of(param)
+        if sharding is not None and _XLAC.is_marked(param):
+            _XLAC.mark_sharding(placed, sharding)
+    return placed

@@ -1,0 +1,19 @@
+// An operand or a result of a call from a program.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "hlo/type.h"
+
+namespace lazuli::kernels {
+
+// Row-major, in host memory.
+struct Array {
+  hlo::Type type;
+  std::byte* data;
+
+  std::span<std::byte> bytes() const { return {data, static_cast<size_t>(type.bytes())}; }
+};
+
+}  // namespace lazuli::kernels

@@ -1,0 +1,281 @@
+"""Each kernel gives what its plain StableHLO and the CPU give, at awkward sizes too."""
+
+import copy
+import math
+import os
+from unittest import mock
+
+import plugin_under_test
+import pytest
+import torch
+import torch.nn.functional as F
+from support import make_graph_new, to_cpu, to_device
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+
+pytestmark = pytest.mark.skipif(plugin_under_test.DEVICE != "CPU", reason="only the CPU plugin has kernels")
+
+
+def with_gradients(function, inputs):
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    result = function(*inputs)
+    weights = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(
+        result.device, result.dtype
+    )
+    wanted = [x for x in inputs if x.requires_grad]
+    return [result.detach(), *torch.autograd.grad(result, wanted, weights)]
+
+
+def both_ways(run, kernels):
+    """The results of `run()` with the kernels, all of which it must call, and without."""
+    results = []
+    for setting in ("1", "0"):
+        with mock.patch.dict(os.environ, LAZULI_KERNELS=setting):
+            torch_xla.device(), torch_xla.sync()
+            torch.manual_seed(2)
+            result = run()
+            program = xm.get_stablehlo()
+            assert (
+                all(f'"lazuli_{name}"' in program for name in kernels)
+                if setting == "1"
+                else "lazuli_" not in program
+            )
+            results.append(to_cpu(result))
+    torch_xla.sync()
+    assert met.executed_fallback_ops() == []
+    return results
+
+
+def check(kernels, function, *inputs):
+    """Errors are measured against float64, and by the size of the result, since sums in any order round so."""
+    exact = with_gradients(
+        function, tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    )
+    for results in both_ways(lambda: with_gradients(function, to_device(inputs)), kernels.split()):
+        for actual, expected in zip(results, exact, strict=True):
+            size = expected.nan_to_num(0, 0, 0).abs().max().item()
+            torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-5 * size, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [
+        (1, 300, 67),
+        (3, 5000, 9),
+        (4, 70, 1500),
+        (5, 33, 65),
+        (67, 257, 129),
+        (300, 9, 700),
+        (530, 520, 63),
+        (17, 4, 4000),
+    ],
+)
+def test_products(rows, depth, columns):
+    x, y, bias = torch.randn(rows, depth), torch.randn(depth, columns), torch.randn(columns)
+    check(
+        "matmul",
+        lambda x, y, z, bias: torch.cat([torch.addmm(bias, x, y), F.linear(x, z)]),
+        x,
+        y,
+        y.T.contiguous(),
+        bias,
+    )
+
+
+def test_batches_of_products_with_transposed_and_broadcast_sides():
+    check(
+        "matmul",
+        lambda x, y, z: x.mT @ y.transpose(0, 1) @ z,
+        torch.randn(5, 19, 35),
+        torch.randn(19, 5, 70),
+        torch.randn(1, 70, 21),
+    )
+
+
+@pytest.mark.parametrize(("native", "rows"), [("0", 131), ("1", 133), ("1", 7)])
+def test_products_in_bfloat16_round_once(native, rows, monkeypatch):
+    monkeypatch.setenv("LAZULI_NATIVE_BF16", native)
+
+    def products(x, weight, bias):
+        return F.linear(x, weight, bias), x.T @ x, x.expand(3, -1, -1) @ weight.T.expand(3, -1, -1)
+
+    inputs = [torch.randn(shape).bfloat16() for shape in ((rows, 70), (129, 70), (129,))]
+    exact = [result.bfloat16() for result in products(*(x.double() for x in inputs))]
+    for results in both_ways(lambda: products(*to_device(inputs)), ["matmul"]):
+        torch.testing.assert_close(list(results), exact)
+
+
+def test_a_product_spreads_nan_and_infinity():
+    x, y = torch.randn(40, 40), torch.randn(40, 40)
+    x[3, 5], y[7, 9], y[5] = math.inf, math.nan, 0
+    for result in both_ways(lambda: x.to("xla") @ y.to("xla"), ["matmul"]):
+        torch.testing.assert_close(result, x @ y, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "image", "filter", "options"),
+    [
+        (F.conv2d, (3, 5, 19, 23), (17, 5, 3, 3), {"padding": 1}),
+        (F.conv2d, (1, 16, 20, 21), (70, 16, 3, 2), {"stride": (2, 3), "padding": (0, 2)}),
+        (F.conv2d, (5, 24, 13, 13), (24, 1, 7, 7), {"groups": 24, "padding": 3}),
+        (F.conv2d, (2, 12, 17, 17), (30, 4, 3, 3), {"groups": 3, "dilation": 2}),
+        (F.conv2d, (3, 64, 9, 9), (65, 64, 1, 1), {"stride": 2}),
+        (F.conv1d, (3, 9, 301), (11, 9, 10), {"stride": 3}),
+        (F.conv3d, (2, 3, 9, 8, 7), (10, 3, 3, 3, 3), {"padding": 1}),
+        (F.conv_transpose2d, (3, 16, 11, 11), (16, 9, 3, 3), {"stride": 2, "output_padding": 1}),
+    ],
+)
+def test_convolutions(function, image, filter, options):
+    check(
+        "convolution input_gradient filter_gradient",
+        lambda x, w: function(x, w, **options),
+        torch.randn(image),
+        torch.randn(filter),
+    )
+
+
+def hiding_one_row(shape):
+    mask = torch.rand(shape) > 0.3
+    mask[..., 2, :] = False
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask", "options"),
+    [
+        (37, 37, None, {"is_causal": True}),
+        (1, 600, None, {"scale": 0.3}),
+        (70, 41, None, {"is_causal": True}),
+        (33, 45, lambda: hiding_one_row((2, 1, 33, 45)), {}),
+        (33, 45, lambda: hiding_one_row((33, 45)), {}),
+        (9, 45, lambda: torch.rand(2, 1, 1, 45) > 0.3, {}),
+    ],
+)
+def test_attention(queries, keys, mask, options):
+    def attend(query, key, value, *mask):
+        return F.scaled_dot_product_attention(
+            query.transpose(1, 2), key, value.transpose(1, 2), *mask, **options
+        )
+
+    inputs = torch.randn(2, queries, 3, 20), torch.randn(2, 3, keys, 20), torch.randn(2, keys, 3, 20)
+    check("attention attention_gradient", attend, *inputs, *([mask()] if mask else []))
+
+
+def test_attention_with_shared_heads_and_an_added_mask():
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask.to(query.dtype), enable_gqa=True)
+
+    check(
+        "attention",
+        attend,
+        torch.randn(1, 6, 50, 32),
+        *torch.randn(2, 1, 2, 50, 32),
+        torch.randint(-3, 3, (1, 6, 50, 50)),
+    )
+
+
+def test_the_fused_attention_has_a_plain_form_for_export():
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    mask = torch.where(hiding_one_row((40, 40)), 0.0, -math.inf)
+    for options in ({"is_causal": True}, {"attn_mask": mask}):
+        check(
+            "attention",
+            lambda *x, options=options: attend(
+                *x, **tree_map_only(torch.Tensor, lambda m: m.to(x[0]), options)
+            )[0],
+            *torch.randn(3, 2, 2, 40, 16),
+        )
+
+
+def test_attentions_memory_grows_with_the_length_and_not_its_square():
+    def temporaries(length):
+        x = torch.empty(1, 4, length, 32, device="xla", requires_grad=True)
+        torch_xla._XLAC.make_placeholder(x)
+        (gradient,) = torch.autograd.grad(F.scaled_dot_product_attention(x, x, x, is_causal=True).sum(), x)
+        return torch_xla._XLAC.analyze([gradient])[0][2]
+
+    assert temporaries(4096) <= 8.1 * temporaries(512)
+
+
+def test_the_math_backend_keeps_attentions_second_derivative():
+    def second(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(x.requires_grad_(), x, x)
+        return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].sum(), x)
+
+    x = torch.randn(1, 2, 64, 16) / 4
+    torch.testing.assert_close(to_cpu(second(x.to("xla"))), second(x))
+
+
+@pytest.mark.parametrize("shape", [(3, 701), (130, 17), (5, 61, 300), (1, 16384)])
+def test_layer_norm(shape):
+    def normalize(x, weight, bias):
+        return torch.cat([F.layer_norm(x, shape[-1:], weight, bias), F.layer_norm(x, shape[-1:])])
+
+    check("layer_norm layer_norm_gradient", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
+
+
+@pytest.mark.parametrize("shape", [(5, 9, 13, 11), (3000, 33)])
+def test_batch_norm(shape):
+    def normalize(x, weight, bias):
+        x = x.movedim(-1, 1) if x.dim() > 2 else x
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    check("column_moments column_sums", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
+
+
+def test_a_long_column_loses_no_digits():
+    check("column_sums", lambda x: x.sum(0), torch.rand(300_001, 9))
+
+
+def test_softmax_and_cross_entropy():
+    x, labels = torch.randn(37, 1001) * 5, torch.randint(1001, (37,))
+    x[:, 0], labels[labels == 0], labels[3] = -math.inf, 1, -100
+    check("softmax", lambda x, labels: F.cross_entropy(x, labels) + x.softmax(1), x, labels)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam(optimizer):
+    shapes = [(), (3,), (0, 2), (257, 513), (2, 3, 4, 5)]
+    initial = nn.ParameterList(torch.randn(shape) for shape in shapes)
+    initial[4].data = initial[4].data.to(memory_format=torch.channels_last)
+    gradients = [[torch.randn(shape) for shape in shapes] for _ in range(3)]
+
+    def train(device):
+        weights = copy.deepcopy(initial).to(device)
+        stepper = optimizer(weights.parameters(), lr=0.1, weight_decay=0.2)
+        for step, grads in enumerate(gradients):
+            for i, weight in enumerate(weights):
+                weight.grad = None if i == step else grads[i].to(device)
+            stepper.step()
+        return tree_leaves([[x.detach() for x in weights], stepper.state_dict()["state"]])
+
+    with mock.patch.dict(os.environ, LAZULI_AUTO_SYNC="0"):
+        for results in both_ways(lambda: train("xla"), ["adam"]):
+            torch.testing.assert_close(results, train("cpu"))
+        with mock.patch.dict(os.environ, LAZULI_COMPILE="auto"):
+            results = train("xla")
+            _novelty = make_graph_new()
+            torch.testing.assert_close(to_cpu(results), train("cpu"))
+
+
+@pytest.mark.parametrize("length", [1, 7, 40_001])
+def test_random_bits(length):
+    def draw():
+        return [torch.rand(length, dtype=dtype, device="xla") for dtype in (torch.float32, torch.float64)]
+
+    torch.testing.assert_close(*both_ways(draw, ["random_bits"]), rtol=0, atol=0)
+
+
+def test_a_kernel_leaves_this_threads_settings_alone():
+    torch.set_num_threads(2)
+    try:
+        (torch.ones(32, 32).to("xla") @ torch.ones(32, 32).to("xla")).cpu()
+        assert torch.get_num_threads() == 2 and not torch.is_inference_mode_enabled()
+    finally:
+        torch.set_num_threads(1)
