@@ -39,7 +39,7 @@ def _leaves(outputs: Sequence[torch.Tensor | GradientEdge]) -> Iterator[torch.Te
         if node in seen:
             continue
         seen.add(node)
-        if isinstance(node, torch._C._functions.AccumulateGrad):
+        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
             yield node.variable
         else:
             waiting += [edge[0] for edge in node.next_functions]

@@ -14,6 +14,7 @@ from torch_xla.distributed.spmd.layers import apply_backward_optimization_barrie
 from torch_xla.distributed.spmd.marking import annotate_custom_sharding, mark_sharding
 from torch_xla.distributed.spmd.mesh import Mesh, along_longest, mesh_or_global
 
+_INNER = "_orig_module."
 _NAME = "SpmdFullyShardedDataParallel"
 
 
@@ -64,6 +65,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
             if not _XLAC.is_marked(parameter):
                 mark_sharding(parameter, self._mesh, along_longest(parameter.shape, "fsdp"))
         apply_backward_optimization_barrier(module)
+        self.register_state_dict_post_hook(_hide_wrapper)
+        self.register_load_state_dict_pre_hook(_restore_wrapper)
 
     @property
     def module(self) -> nn.Module:
@@ -87,6 +90,18 @@ class SpmdFullyShardedDataParallel(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self._orig_module[key]  # type: ignore[index]
+
+
+def _hide_wrapper(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Transformers saves the wrapper's state, and on resuming loads it into the bare model."""
+    for name in [name for name in state if name.startswith(prefix + _INNER)]:
+        state[prefix + name.removeprefix(prefix + _INNER)] = state.pop(name)
+
+
+def _restore_wrapper(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state from torch_xla 2.9 has the wrapper in its names already."""
+    for name in [name for name in state if name.startswith(prefix) and not name.startswith(prefix + _INNER)]:
+        state[prefix + _INNER + name.removeprefix(prefix)] = state.pop(name)
 
 
 def _check_module(module: nn.Module, wraps_children: bool) -> None:

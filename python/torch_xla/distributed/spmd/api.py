@@ -61,7 +61,7 @@ def xla_distribute_tensor(
     """
     mesh = convert_to_xla_mesh(device_mesh)
     partition_spec = (None,) * tensor.dim() if placements is None else spec_on_mesh(tensor, mesh, placements)
-    if not tensor.is_xla:
+    if tensor.device.type != "xla":
         tensor = tensor.detach().to("xla").requires_grad_(tensor.requires_grad)
     return mark_sharding(tensor, mesh, partition_spec)
 

@@ -50,7 +50,8 @@ def spec_on_mesh(tensor: torch.Tensor, mesh: Mesh, placements: Sequence[Placemen
 
 
 def to_dtensor_spec(tensor: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> DTensorSpec:
-    from torch.distributed.tensor import DeviceMesh, Replicate, Shard
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     dims = {axis: dim for dim, group in enumerate(mesh.axes_of(partition_spec)) for axis in group}

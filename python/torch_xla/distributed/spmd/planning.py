@@ -61,7 +61,19 @@ def to_placeholders(module: _Module) -> _Module:
 
     Build the module under `torch.device("meta")`, so that its weights never exist. Tied weights stay tied.
     """
-    module.to_empty(device="xla")
+    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for part in module.modules():
+        for name, old in [
+            *part.named_parameters(recurse=False, remove_duplicate=False),
+            *part.named_buffers(recurse=False, remove_duplicate=False),
+        ]:
+            if id(old) not in made:
+                new = torch.empty_like(old, device="xla")
+                made[id(old)] = (
+                    old,
+                    nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new,
+                )
+            setattr(part, name, made[id(old)][1])
     _forget([*module.parameters(), *module.buffers()])
     return module
 

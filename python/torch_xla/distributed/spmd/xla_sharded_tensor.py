@@ -213,7 +213,7 @@ class XLAShardedTensor(torch.Tensor):
 
 
 def _as_sharded(result: Any) -> Any:
-    if type(result) is torch.Tensor and result.is_xla:
+    if type(result) is torch.Tensor and result.device.type == "xla":
         return result.as_subclass(XLAShardedTensor)
     if isinstance(result, tuple | list) and any(isinstance(item, torch.Tensor) for item in result):
         items = [_as_sharded(item) for item in result]

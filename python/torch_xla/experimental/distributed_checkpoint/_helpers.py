@@ -1,0 +1,72 @@
+"""Copies of a state dict's shards on the host. The names are those of torch_xla."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.stateful import Stateful
+
+from torch_xla import _XLAC
+from torch_xla._internal import shardings
+from torch_xla._internal.nested import map_tensors
+
+
+class _CpuShards(torch.Tensor):
+    """A sharded tensor's chunks by their offsets. It is a meta tensor, so that PyTorch's planner sees its size."""
+
+    chunks: dict[torch.Size, torch.Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def _is_sharded_tensor(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or not _XLAC.has_cell(value):
+        return isinstance(value, _CpuShards)
+    return value.numel() > 0 and shardings.is_split(_XLAC.sharding_of(value))
+
+
+def _distinct_regions(tensor: torch.Tensor) -> dict[int, shardings.Region]:
+    """By device, leaving out replicas and shards that are all padding."""
+    sharding = _XLAC.sharding_of(tensor)
+    assert sharding is not None
+    regions = enumerate(shardings.regions(sharding, tensor.shape))
+    return {device: region for device, region in regions if region.replica == 0 and all(region.sizes)}
+
+
+def chunk_layout(tensor: torch.Tensor) -> list[ChunkStorageMetadata]:
+    if isinstance(tensor, _CpuShards):
+        return [ChunkStorageMetadata(offsets, chunk.shape) for offsets, chunk in tensor.chunks.items()]
+    return [
+        ChunkStorageMetadata(region.offsets, region.sizes) for region in _distinct_regions(tensor).values()
+    ]
+
+
+def read_chunks(tensor: torch.Tensor) -> dict[torch.Size, torch.Tensor]:
+    if isinstance(tensor, _CpuShards):
+        return dict(tensor.chunks)
+    shards = _XLAC.local_shards(tensor)
+    return {
+        region.offsets: region.unpad(shards[device]) for device, region in _distinct_regions(tensor).items()
+    }
+
+
+def _sharded_cpu_state_dict(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A copy for `SPMDSavePlanner` that shares nothing with the original, and needs no device."""
+    values, paths = flatten_state_dict(
+        {
+            key: value.state_dict() if isinstance(value, Stateful) else value
+            for key, value in state_dict.items()
+        }
+    )
+    _XLAC.flush()
+    return unflatten_state_dict({key: _copy_to_host(value) for key, value in values.items()}, paths)
+
+
+def _copy_to_host(value: Any) -> Any:
+    if _is_sharded_tensor(value):
+        shards = torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(_CpuShards)
+        shards.chunks = read_chunks(value)
+        return shards
+    moved = map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return moved if isinstance(value, torch.Tensor) else copy.deepcopy(moved)

@@ -1,0 +1,83 @@
+"""Random programs under random shardings give what the CPU gives."""
+
+import random
+
+import pytest
+import torch
+from on_devices import on_devices
+from torch.nn import functional
+
+import torch_xla
+import torch_xla.distributed.spmd as xs
+
+
+def write_through_view(x, y):
+    x = x.clone()
+    x[1:, ::2] = y[1:, ::2] * 2
+    return x
+
+
+# Each takes two matrices of one shape, and gives a third.
+OPERATIONS = {
+    "add": lambda x, y: x + y,
+    "multiply": lambda x, y: x * y.tanh(),
+    "where": lambda x, y: torch.where(x > 0.123, x, y),
+    "matmul": lambda x, y: (x @ y.t()).tanh() @ y / 4,
+    "softmax": lambda x, y: x.softmax(0) + y.log_softmax(1),
+    "layer_norm": lambda x, y: functional.layer_norm(x, x.shape[1:], y[0], y[1], eps=0.1),
+    "reduce": lambda x, y: x.mean(0) + y.logsumexp(1, keepdim=True),
+    "cumsum": lambda x, y: x.cumsum(0) - y.cumsum(1),
+    "reshape": lambda x, y: x.t().reshape(y.shape) + y,
+    "flip_and_roll": lambda x, y: x.flip(0) + y.roll(2, 1),
+    "cat": lambda x, y: torch.cat([x[:1], y[1:]]),
+    "pad": lambda x, y: functional.pad(x[:, 1:], (0, 1), value=0.5) + y,
+    "sort": lambda x, y: (x + torch.arange(x.shape[1], device=x.device) * 0.37).sort(1).values + y,
+    "embedding": lambda x, y: functional.embedding(torch.arange(len(x), device=x.device) // 2, x) + y,
+    "index_add": lambda x, y: x.index_add(1, torch.arange(x.shape[1], device=x.device) % 2, y),
+    "convolution": lambda x, y: functional.conv2d(x[None, None], y[None, None, :3, :3], padding=1)[0, 0] / 3,
+    "write_through_view": write_through_view,
+}
+
+
+def random_mesh(choices):
+    devices = choices.sample(range(8), 8) if choices.random() < 0.3 else range(8)
+    return xs.Mesh(devices, choices.choice([(8,), (2, 4), (4, 2), (2, 2, 2)]))
+
+
+def random_spec(choices, mesh):
+    dims = [[], [], []]  # The last is for the axes that replicate.
+    for axis in choices.sample(range(len(mesh.mesh_shape)), len(mesh.mesh_shape)):
+        choices.choice(dims).append(axis)
+    return tuple(tuple(axes) or None for axes in dims[:2])
+
+
+def run(seed, device):
+    """Makes the same choices on either device."""
+    choices = random.Random(seed)
+    meshes = [random_mesh(choices) for _ in range(choices.choice([1, 1, 2]))]
+    shape = [choices.choice([3, 4, 5, 8, 9, 16]) for _ in range(2)]
+
+    def mark(tensor, chance):
+        mesh = choices.choice(meshes)
+        spec = random_spec(choices, mesh)
+        if choices.random() < chance and device == "xla":
+            xs.annotate_custom_sharding(tensor, mesh, spec)
+        return tensor
+
+    data = torch.randn(3, *shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    inputs = [mark(each.to(device, copy=True), 0.9).requires_grad_() for each in data]
+    values = list(inputs)
+    for name in choices.choices(list(OPERATIONS), k=5):
+        values.append(mark(OPERATIONS[name](values[-1], choices.choice(values)), 0.4))
+        if choices.random() < 0.1:
+            torch_xla.sync()
+    sum(value.sin().sum() for value in values).backward()
+    return [tensor.detach().cpu() for tensor in (*values, *(each.grad for each in inputs))]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 120))]
+)
+@on_devices()
+def test_a_random_sharded_program_gives_the_cpus_values_and_gradients(seed):
+    torch.testing.assert_close(run(seed, "xla"), run(seed, "cpu"))
