@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
@@ -10,8 +9,9 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 
 from torch_xla import _XLAC, runtime
-from torch_xla._internal import step_closures
+from torch_xla._internal import step_closures, step_hooks, unmarked_steps
 from torch_xla._internal.devices import DeviceLike, index_of
+from torch_xla.debug import metrics_saver
 from torch_xla.distributed import xla_multiprocessing
 
 _P = ParamSpec("_P")
@@ -46,17 +46,24 @@ def device_count() -> int:
 
 
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    """Ends the step: launches all that has been recorded as one program, and then runs the step closures.
+    """Ends the step: launches all that has been recorded, and then runs the step closures.
 
     Args:
         wait: Also wait for the program to finish, and raise any fault that it found in the data.
         reset_scope: Has no effect.
     """
+    _end_step(_XLAC.flush, wait)
+
+
+def _end_step(flush: Callable[[], None], wait: bool = False) -> None:
     _XLAC.count("MarkStep")
-    _XLAC.flush()
+    unmarked_steps.note_marker()
+    flush()
     if wait:
         _XLAC.wait()
     step_closures.run()
+    step_hooks.run()
+    metrics_saver.save_metrics()
 
 
 def launch(
@@ -92,12 +99,6 @@ def set_custom_compile_options(options: Mapping[str, Any]) -> None:
     _XLAC.set_compile_options(converted)
     _compile_options = converted
 
-
-class _Nesting(threading.local):
-    inside_step = False
-
-
-_nesting = _Nesting()
 
 # By function and by name, so that `compile(f)` may be written inside the loop.
 _graphs_of_function: weakref.WeakKeyDictionary[Callable[..., Any], set[str]] = weakref.WeakKeyDictionary()
@@ -140,7 +141,7 @@ class _Step:
 
     @contextlib.contextmanager
     def _region(self, name: str, graphs: set[str]) -> Iterator[None]:
-        if _nesting.inside_step:
+        if _XLAC.in_step():
             yield
             return
         _XLAC.flush()
@@ -150,13 +151,13 @@ class _Step:
                 set_custom_compile_options({**_compile_options, **self._options})
             if self._full_graph:
                 _XLAC.forbid_flush(f"{name} was compiled with full_graph=True")
-            _nesting.inside_step = True
+            _XLAC.set_in_step(True)
             try:
                 yield
             finally:
-                _nesting.inside_step = False
+                _XLAC.set_in_step(False)
                 _XLAC.forbid_flush(None)
-                sync()
+                _end_step(_XLAC.flush_compiled)
         self._count_graph(name, graphs)
 
     def _count_graph(self, name: str, graphs: set[str]) -> None:
@@ -198,7 +199,7 @@ def compile(
     max_different_graphs: int | None = None,
     custom_compile_options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Makes each call of `f` one step. Without `f`, the result is a decorator and a context manager.
+    """Makes each call of `f` one step, compiled at once. Without `f`, the result is a decorator and a context manager.
 
     Work recorded earlier is launched first, so that it is no part of the step's program. The step ends even if
     its body raises. A step inside another is simply part of the outer one.

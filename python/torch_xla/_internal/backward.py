@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_leaves
 
 from torch_xla import _XLAC
+from torch_xla._internal import unmarked_steps
 from torch_xla._internal.patching import wrap
 
 
@@ -34,8 +35,13 @@ def _run_on_this_thread(run_backward: Callable[..., Any], /, *args: Any, **kwarg
     """Autograd has no threads for the device. One that records says so itself, but any may call backward."""
     if _XLAC.started_device_type() is None:
         return run_backward(*args, **kwargs)
+    position = _XLAC.tape_position()
     with torch.autograd.set_multithreading_enabled(False):
-        return run_backward(*args, **kwargs)
+        result = run_backward(*args, **kwargs)
+    is_outermost = torch._C._current_graph_task_id() == -1
+    if is_outermost and kwargs.get("accumulate_grad") and _XLAC.tape_position() != position:
+        unmarked_steps.note_backward()
+    return result
 
 
 def _default_device_type(get_device_type: Callable[[], str]) -> str:

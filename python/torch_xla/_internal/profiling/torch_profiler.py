@@ -62,5 +62,5 @@ def _insert(profile: Profile, path: Path) -> None:
     with gzip.open(path, "wb") if compressed else path.open("wb") as file:
         file.write(text[: events.end()])
         chrome.write_events(file, tracks, int(origin[1]) if origin else 0, profile.dropped)
-        file.write(b"" if rest[:1] == b"]" else b",\n")
+        file.write(b"" if bytes(rest[:1]) == b"]" else b",\n")
         file.write(rest)

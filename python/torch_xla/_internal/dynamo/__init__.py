@@ -1,0 +1,1 @@
+"""What `torch.compile` needs of the device."""

@@ -1,0 +1,1 @@
+"""Turns Python functions into calls and loops of the program, by running them once on placeholders."""

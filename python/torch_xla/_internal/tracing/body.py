@@ -1,0 +1,34 @@
+"""How a traced function's operands and results are arranged, and how it runs once or in a loop."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torch_xla import _XLAC
+from torch_xla._internal.tracing.trace import Captured
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """A loop's first operands are carried, the next are sliced, and the rest are the same in every round.
+
+    Its first results are the next carried values, and the rest are stacked. A call has neither kind of operand.
+    """
+
+    carried: int = 0
+    sliced: int = 0
+
+    @property
+    def varying(self) -> int:
+        return self.carried + self.sliced
+
+    def run(
+        self, body: Captured, operands: Sequence[Tensor], length: int | None, reverse: bool = False
+    ) -> list[Tensor]:
+        """A loop of `length` rounds, or a call if that is None."""
+        if length is None:
+            return body.call(operands)
+        carried, sliced = operands[: self.carried], operands[self.carried : self.varying]
+        rest = [*operands[self.varying :], *body.constants]
+        return _XLAC.scan(body.function, carried, sliced, rest, length, reverse)

@@ -1,0 +1,35 @@
+"""The backend behind `torch.compile(backend="openxla")`. PyTorch imports it by this name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from torch_xla import _XLAC
+from torch_xla._internal.dynamo.nodes import devices_of
+from torch_xla._internal.dynamo.stages import StagedGraph
+from torch_xla._internal.tracing.structure import is_on_device
+
+
+def extract_compiled_graph(xla_model: fx.GraphModule, xla_args: Sequence[Any]) -> Callable[..., Any]:
+    """Returns a function that gives the graph's results, for arguments on the same devices as these.
+
+    It records the graph's operators once for each set of shapes, and is then a single operator. Outside a step each
+    call is a program of its own, so that the code around it never makes it compile again. A graph that has
+    nothing on the device runs as it is.
+    """
+    devices = [argument.device for argument in xla_args if is_on_device(argument)]
+    devices += (each for node in xla_model.graph.nodes for each in devices_of(node) if each.type == "xla")
+    if not devices:
+        return xla_model
+    graph = StagedGraph(xla_model, devices[0])
+
+    def run(*arguments: Any) -> Any:
+        if _XLAC.in_step() or _XLAC.is_tracing():
+            return graph(arguments)
+        _XLAC.flush()
+        results = graph(arguments)
+        _XLAC.flush()
+        return results
+
+    return run
