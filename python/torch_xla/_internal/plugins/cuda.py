@@ -1,0 +1,75 @@
+"""XLA's plugin for NVIDIA GPUs, as JAX or OpenXLA builds it."""
+
+import ctypes
+import math
+import os
+from pathlib import Path
+
+import torch
+
+from torch_xla._internal.plugins.base import ClientOption, DevicePlugin, not_installed, packaged_file
+from torch_xla._internal.replicas import world
+
+
+class CudaPlugin(DevicePlugin):
+    def library_path(self) -> str:
+        library = packaged_file("jax_plugins", "xla_cuda13/xla_cuda_plugin.so") or packaged_file(
+            "xla_plugins", "xla_cuda13_pjrt/xla_gpu_pjrt.so"
+        )
+        if not library:
+            raise not_installed("CUDA", "'.[cuda]' in Lazuli's source folder, which brings jax-cuda13-pjrt")
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise RuntimeError(
+                f"PJRT_DEVICE is CUDA, but this machine has no NVIDIA driver: {error}"
+            ) from None
+        return library
+
+    def client_create_options(self) -> dict[str, ClientOption | None]:
+        options: dict[str, ClientOption | None] = {
+            "allocator": "cuda_async" if _flag("PJRT_ALLOCATOR_CUDA_ASYNC") else None,
+            "preallocate": _flag("PJRT_ALLOCATOR_PREALLOCATE"),
+            "memory_fraction": _fraction("PJRT_ALLOCATOR_FRACTION"),
+        }
+        place = world.place()
+        if place.size > 1:
+            # A scheduler may show each rank only its own GPU.
+            index = 0 if self.physical_chip_count() == 1 else place.local_rank
+            options |= {"node_id": place.rank, "num_nodes": place.size, "visible_devices": [index]}
+        return options
+
+    def compile_options(self) -> dict[str, bool | int | str]:
+        options: dict[str, bool | int | str] = {}
+        if toolkit := packaged_file("nvidia", "cu13/nvvm"):
+            options["xla_gpu_cuda_data_dir"] = str(Path(toolkit).parent)
+        if world.place().size > 1:
+            # Ranks that share the tuning of kernels wait for each other, and they need not compile the same programs.
+            options["xla_gpu_shard_autotuning"] = False
+        return options
+
+    def requires_xla_coordinator(self) -> bool:
+        return world.place().size > 1
+
+    def physical_chip_count(self) -> int:
+        # This obeys CUDA_VISIBLE_DEVICES, works in a CPU build of PyTorch, and leaves the process able to fork.
+        return max(1, torch.cuda._device_count_nvml())
+
+
+def _flag(variable: str) -> bool | None:
+    text = os.environ.get(variable, "").lower()
+    if text not in ("", "0", "1", "false", "true"):
+        raise ValueError(f"{variable} must be true, false, 1 or 0, but is {os.environ[variable]!r}")
+    return text in ("1", "true") if text else None
+
+
+def _fraction(variable: str) -> float | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1:
+        raise ValueError(f"{variable} must be a number above 0 and at most 1, but is {text!r}")
+    return value

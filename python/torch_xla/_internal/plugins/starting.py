@@ -1,0 +1,103 @@
+"""Answers the runtime when it asks how to start a plugin."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from torch_xla import _XLAC
+from torch_xla._internal.plugins import cpu, registry, tpu
+from torch_xla._internal.plugins.base import ClientOption, DevicePlugin
+from torch_xla._internal.replicas import world
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    store: Store
+    plugin_uses_store: bool
+    timeout_milliseconds: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    library: str
+    client_options: dict[str, ClientOption] = dataclasses.field(default_factory=dict)
+    compile_options: dict[str, bool | int | str] = dataclasses.field(default_factory=dict)
+    job: Job | None = None
+
+
+def install() -> None:
+    _XLAC.set_plugin_finder("" if "CPU" in registry.registered else cpu.installed_library(), _find)
+
+
+def library_of(device_type: str) -> str:
+    """The library that would be loaded for this type if it were the chosen one, and no path replaced it."""
+    return _checked(device_type, registry.plugin_for(device_type).library_path())
+
+
+def _checked(device_type: str, library: str | os.PathLike[str]) -> str:
+    if not isinstance(library, str | os.PathLike) or not os.fspath(library):
+        raise TypeError(
+            f"library_path() of the plugin for {device_type} must give a path, but gave {library!r}"
+        )
+    tpu.refuse_without_hardware(device_type, os.fspath(library))
+    return os.fspath(library)
+
+
+def _find(device_type: str) -> Start:
+    plugin, place = registry.plugin_for(device_type), world.place()
+    path = os.environ.get("PJRT_LIBRARY_PATH")
+    library = _checked(device_type, path) if path else library_of(device_type)
+    if device_type == "CPU":
+        return Start(library)
+    if place.size > 1:
+        # Vendors' plugins read these.
+        os.environ.setdefault("PJRT_LOCAL_PROCESS_RANK", str(place.local_rank))
+        os.environ.setdefault("PJRT_LOCAL_PROCESS_COUNT", str(place.local_size))
+        plugin.configure_multiprocess(place.local_rank, place.local_size)
+    options = {**plugin.client_create_options(), **_options_from_settings()}
+    client_options = {
+        name: _client_option(name, value) for name, value in options.items() if value is not None
+    }
+    return Start(library, client_options, dict(plugin.compile_options()), _job(plugin, place))
+
+
+def _options_from_settings() -> Mapping[str, object]:
+    text = os.environ.get("LAZULI_CLIENT_OPTIONS") or "{}"
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ValueError(f'LAZULI_CLIENT_OPTIONS must be a JSON object, like {{"name": 1}}, but is {text!r}')
+    return options
+
+
+def _client_option(name: str, value: object) -> ClientOption:
+    def is_int64(number: object) -> bool:
+        return isinstance(number, int) and -(2**63) <= number < 2**63
+
+    if isinstance(value, float | str) or (isinstance(value, int) and is_int64(value)):
+        return value
+    if isinstance(value, list | tuple) and all(map(is_int64, value)):
+        return list(value)
+    raise TypeError(
+        f"the client option {name} must be a bool, a 64-bit int, a float, a str or a list of ints, but is {value!r}"
+    )
+
+
+def _job(plugin: DevicePlugin, place: world.Place) -> Job | None:
+    uses_store = bool(plugin.requires_xla_coordinator())
+    if place.size == 1 and not uses_store:
+        return None
+    store = world.store()
+    if uses_store:
+        # The plugin would wait too, but deaf to Ctrl-C, and without saying for whom.
+        world.call_the_roll(PrefixStore("starting", store), place.rank, place.size)
+    timeout = world.timeout() // timedelta(milliseconds=1)
+    return Job(place.rank, place.size, PrefixStore("pjrt", store), uses_store, timeout)

@@ -1,0 +1,51 @@
+"""Answers the libraries that look for TPUs. Nothing here starts the runtime or contacts anything.
+
+`LAZULI_EMULATE_TPU=N` makes N CPU devices pass for TPU cores. Only the answers change: the programs are the CPU's.
+"""
+
+import os
+import sys
+
+from torch_xla import _XLAC
+from torch_xla._internal.replicas import world
+
+_VARIABLE = "LAZULI_EMULATE_TPU"
+# In the environment, so that the ranks of a job do not each repeat the notice.
+_NOTICE_GIVEN = "LAZULI_EMULATION_NOTICED"
+
+
+def backend_type() -> str:
+    """The type of device that the runtime has, or would start with."""
+    return (_XLAC.started_device_type() or os.environ.get("PJRT_DEVICE") or "CPU").split("_")[0]
+
+
+def emulated_cores() -> int:
+    """The number of TPU cores that the CPU stands in for, or 0. The first answer above 0 comes with a notice."""
+    if not os.environ.get(_VARIABLE):
+        return 0
+    _XLAC.requested_device_count()  # Refuses a value that is no count.
+    cores = int(os.environ[_VARIABLE])
+    if cores == 0:
+        return 0
+    if backend_type() not in ("CPU", "TPU"):
+        raise RuntimeError(f"{_VARIABLE} runs on the CPU, but the type of device is {backend_type()}")
+    if _NOTICE_GIVEN not in os.environ and world.place().local_rank == 0:
+        os.environ[_NOTICE_GIVEN] = "1"
+        print(f"Lazuli is emulating a TPU on the CPU ({_VARIABLE}={cores}).", file=sys.stderr, flush=True)
+    return cores
+
+
+def num_available_devices() -> int:
+    """Returns the number of TPU cores on this host, which is the number of ranks that a launch starts."""
+    return emulated_cores()
+
+
+def get_tpu_env() -> dict[str, str]:
+    """Describes the emulated TPU. No real chip has its name, so no tool quotes a real one's peak speed.
+
+    Raises:
+        OSError: If no TPU is emulated.
+    """
+    if not (cores := emulated_cores()):
+        raise OSError(f"there is no TPU to describe; {_VARIABLE}=8 emulates one")
+    return {"TYPE": "EMULATED", "ACCELERATOR_TYPE": f"emulated-{cores}", "WORKER_ID": str(world.place().host)}
