@@ -8,6 +8,7 @@ import os
 import socket
 
 from torch_xla import _XLAC
+from torch_xla._internal import tpu
 from torch_xla._internal.devices import DeviceLike, index_of
 from torch_xla._internal.replicas import world
 
@@ -15,7 +16,7 @@ from torch_xla._internal.replicas import world
 def set_device_type(pjrt_device: str) -> None:
     """Chooses the kind of device, as the variable `PJRT_DEVICE` does. Call it before the device is first used."""
     started = _XLAC.started_device_type()
-    if started not in (None, pjrt_device):
+    if started is not None and pjrt_device not in (started, device_type()):
         raise RuntimeError(
             f"cannot change the device type to {pjrt_device}: the runtime has started on {started}"
         )
@@ -23,8 +24,13 @@ def set_device_type(pjrt_device: str) -> None:
 
 
 def device_type() -> str:
-    """Returns the kind of device, such as `"CPU"`."""
-    return (_XLAC.started_device_type() or os.environ.get("PJRT_DEVICE") or "CPU").split("_")[0]
+    """Returns the kind of device, such as `"CPU"`. Under `LAZULI_EMULATE_TPU` it is `"TPU"`."""
+    return "TPU" if tpu.emulated_cores() else tpu.backend_type()
+
+
+def using_pjrt() -> bool:
+    """Returns true. Lightning up to 2.4 asks."""
+    return True
 
 
 def is_bf16_supported() -> bool:
@@ -84,12 +90,12 @@ def global_device_count() -> int:
 
 def addressable_runtime_device_count() -> int:
     """Returns the number of physical devices that this process can use."""
-    return addressable_device_count()
+    return _XLAC.physical_device_count()
 
 
 def global_runtime_device_count() -> int:
     """Returns the number of physical devices on all hosts."""
-    return global_device_count()
+    return process_count() * addressable_runtime_device_count()
 
 
 def runtime_device_attributes(device: DeviceLike) -> dict[str, object]:
@@ -111,9 +117,39 @@ def get_master_ip() -> str:
     return socket.gethostbyname(os.environ.get("MASTER_ADDR", "127.0.0.1"))
 
 
+def use_spmd(auto: bool | None = False) -> None:
+    """Makes `xla:0` stand for all of this process's devices, over which tensors can then be sharded.
+
+    It lasts until the process ends. Tensors that are already on `xla:0` become replicated.
+
+    Args:
+        auto: Not supported: XLA's automatic sharding is no part of a PJRT plugin's interface.
+    """
+    if auto:
+        raise NotImplementedError("use_spmd: auto=True is not supported; say how to shard with mark_sharding")
+    _XLAC.use_spmd()
+    _XLAC.set_default_device(0)
+
+
 def is_spmd() -> bool:
     """Returns whether one program runs sharded over several devices."""
-    return False
+    return _XLAC.is_spmd()
+
+
+def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
+    """Keeps compiled programs in this directory, for later processes. Ranks may share it.
+
+    The directory holds executable code, so only trusted users may be able to write to it.
+
+    Args:
+        path: It is made when the first program is stored.
+        readonly: Use the programs that are there, and store none.
+    """
+    if not os.fspath(path):
+        raise ValueError("initialize_cache: the path is empty")
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.path.abspath(path)
+    os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(bool(readonly)))
+    _XLAC.open_disk_cache()
 
 
 def get_num_cached_compilation_graph() -> int:

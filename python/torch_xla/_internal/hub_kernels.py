@@ -2,6 +2,9 @@
 
 Transformers asks it for native kernels whenever a pretrained model changes between `train()` and `eval()`, and it
 raises for a device that is not on its list. For one that is, but has no kernels, it keeps the model's own code.
+
+Transformers 5.27 installs the package and uses it by default, so without this no pretrained model trains on any xla
+device. The only setting that avoids it, `USE_HUB_KERNELS=0`, would turn kernels off for every other device too.
 """
 
 import sys

@@ -36,4 +36,5 @@ def _fork_xla_by_default(
         # Counting the devices would start the runtime.
         started = device_module.is_initialized()
         devices = range(device_module.device_count()) if started else [device_module.current_device()]
-    return fork_rng(devices, enabled, _caller, _devices_kw, device_type)
+    # Before 2.13, None does not stand for the default.
+    return fork_rng(devices, enabled, _caller, _devices_kw, *([device_type] if device_type else []))

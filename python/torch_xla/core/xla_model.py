@@ -12,9 +12,13 @@ import torch
 
 import torch_xla
 from torch_xla import _XLAC, runtime
-from torch_xla._internal import host_copies, step_closures
+from torch_xla._internal import host_copies, mlir, step_closures
 from torch_xla._internal.devices import DeviceLike, index_of
+from torch_xla._internal.input_sharding import InputSharding, shard_inputs
+from torch_xla._internal.nested_tensors import ToXlaTensorArena as ToXlaTensorArena
+from torch_xla._internal.nested_tensors import check_view_sharing as check_view_sharing
 from torch_xla._internal.rate_tracker import RateTracker as RateTracker
+from torch_xla._internal.replicas import sharded_parameters
 from torch_xla._internal.replicas.buckets import CoalescingBuckets as CoalescingBuckets
 from torch_xla._internal.replicas.buckets import all_gather_bucketized as all_gather_bucketized
 from torch_xla._internal.replicas.buckets import (
@@ -160,8 +164,10 @@ def wait_device_ops(devices: Iterable[DeviceLike] = ()) -> None:
 
 
 def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Those that are to be averaged over the replicas."""
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [parameter.grad.data for parameter in parameters if parameter.grad is not None]
+    replicated = filter(sharded_parameters.has_replicas, parameters)
+    return [parameter.grad.data for parameter in replicated if parameter.grad is not None]
 
 
 def reduce_gradients(
@@ -200,11 +206,24 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     return host_copies.to_cpu(data) if convert else data
 
 
-def send_cpu_data_to_device(datas: Any, device: DeviceLike, input_sharding: None = None) -> Any:
-    """Returns a copy of nested data with its CPU tensors on the device. A lone tensor comes back in a list."""
-    if input_sharding is not None:
-        raise NotImplementedError("send_cpu_data_to_device: sharding is not supported")
-    return host_copies.to_device([datas] if isinstance(datas, torch.Tensor) else datas, device)
+def send_cpu_data_to_device(datas: Any, device: DeviceLike, input_sharding: InputSharding = None) -> Any:
+    """Returns a copy of nested data with its CPU tensors on the device. A lone tensor comes back in a list.
+
+    In SPMD mode, `input_sharding` is a `ShardingSpec` for the tensors of its rank.
+    """
+    moved = host_copies.to_device([datas] if isinstance(datas, torch.Tensor) else datas, device)
+    shard_inputs(moved, input_sharding)
+    return moved
+
+
+def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
+    """Returns the program that would compute these tensors, or by default all that is pending. Runs nothing."""
+    return _XLAC.stablehlo_of(None if tensors is None else list(tensors))
+
+
+def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
+    """Returns `get_stablehlo(tensors)` in StableHLO's portable binary form. It needs jaxlib."""
+    return mlir.to_bytecode(get_stablehlo(tensors))
 
 
 def save(

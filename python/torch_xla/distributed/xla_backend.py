@@ -175,6 +175,11 @@ class ProcessGroupXla(dist.ProcessGroup):
                 _fill([output], [self._reduced(self._group.all_reduce, parts, opts)[self.rank()]])
         return _finished(outputs)
 
+    def reduce_scatter_coalesced(
+        self, outputs: _Tensors, input_lists: Sequence[_Tensors], opts: Any = None
+    ) -> dist.Work:
+        return self.reduce_scatter(outputs, input_lists, opts)
+
     def reduce_scatter_single_coalesced(
         self, outputs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> dist.Work:

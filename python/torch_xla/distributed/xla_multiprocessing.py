@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 
 from torch_xla import _XLAC
+from torch_xla._internal import tpu
+from torch_xla._internal.plugins import registry
 from torch_xla._internal.replicas import launcher, rank_main, world
 
 _T = TypeVar("_T")
@@ -36,7 +38,7 @@ def spawn(
     Args:
         fn: With the `spawn` method, it must be importable.
         args: Further arguments for `fn`.
-        nprocs: The number of ranks. By default, `CPU_NUM_DEVICES`.
+        nprocs: The number of ranks. By default, `LAZULI_EMULATE_TPU` or else `CPU_NUM_DEVICES`.
         join: Wait for the ranks. Otherwise the result has their `processes`, and a `join()`; exiting also joins.
         daemon: Whether the processes are daemons, which cannot have data-loading workers.
         start_method: `"spawn"`, or `"fork"` if this process has not used the device.
@@ -44,10 +46,16 @@ def spawn(
     own = world.place()
     if own.size > 1 and rank_main.current_job is not None:
         raise RuntimeError("spawn was called in a process that is already one of its ranks")
-    size = _XLAC.requested_device_count() if nprocs is None else nprocs
+    plugin = registry.chosen_plugin()
+    size = plugin.physical_chip_count() if nprocs is None else nprocs
     if not 1 <= size <= _MAX_PROCESSES:
         raise ValueError(f"nprocs must be from 1 to {_MAX_PROCESSES}, but got {size}")
+    tpu.emulated_cores()  # Gives its notice here, rather than in a rank.
+    if own.size > 1:
+        world.describe_hosts(own)
     if size == 1 or own.size > 1:
+        if own.size == 1 and _XLAC.started_device_type() is None:
+            plugin.configure_single_process()
         fn(own.rank, *args)
         return None
     ranks = launcher.Ranks(fn, args, size, daemon, start_method)

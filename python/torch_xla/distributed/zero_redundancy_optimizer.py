@@ -35,6 +35,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         defaults: For `optimizer_class`.
     """
 
+    sharding_groups: Groups
+
     def __init__(
         self,
         params: ParamsT,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._internal.replicas import world
+from torch_xla._internal.replicas import threads, world
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -116,6 +116,8 @@ class Group:
         for tensor in tensors:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{kind.name.lower()}: expected tensors, but got a {type(tensor).__name__}")
+        if (team := threads.own.team) is not None:
+            return team.collective(kind.name.lower(), tensors, self.members, reduction, root, pairs)
         world.ensure_connected()
         groups = [self.members, *self.others]
         return _XLAC.collective(kind, tensors, groups, REDUCTIONS.index(reduction), root, pairs, channel)

@@ -66,6 +66,7 @@ def run(job: Job, rank: int) -> None:
 def _prepare(job: Job, rank: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE=str(job.size), LOCAL_WORLD_SIZE=str(job.size))
+    world.describe_hosts(world.place())
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # For groups that the user makes.
     if job.forks:
         torch.set_num_threads(1)  # OpenMP hangs in a child whose parent has used it.

@@ -24,8 +24,8 @@ def from_shards(stacked: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 @torch.no_grad()
-def clip_sharded_(grads: Sequence[Tensor], max_norm: float, norm_type: float, group: Group) -> Tensor:
-    """`clip_grad_norm_` for gradients of which each rank has a part. Returns the norm of the whole."""
+def norm_of_whole(grads: Sequence[Tensor], norm_type: float, group: Group) -> Tensor:
+    """The total norm of gradients of which each rank has a part."""
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive, but got {norm_type}")
     if not grads:
@@ -33,6 +33,13 @@ def clip_sharded_(grads: Sequence[Tensor], max_norm: float, norm_type: float, gr
     wide = torch.promote_types(grads[0].dtype, torch.float32)
     own = torch.nn.utils.get_total_norm([grad.to(wide) for grad in grads], norm_type)
     norm: Tensor = torch.linalg.vector_norm(group.all_gather([own])[0], norm_type)
+    return norm
+
+
+@torch.no_grad()
+def clip_sharded_(grads: Sequence[Tensor], max_norm: float, norm_type: float, group: Group) -> Tensor:
+    """`clip_grad_norm_` for gradients of which each rank has a part. Returns the norm of the whole."""
+    norm = norm_of_whole(grads, norm_type, group)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for grad in grads:
         grad.mul_(factor)

@@ -15,6 +15,8 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from torch_xla import _XLAC
+from torch_xla._internal.replicas import threads
+from torch_xla.core import xla_env_vars as xenv
 
 _DEFAULT_TIMEOUT_SECONDS = 1800
 _LONGEST_TIMEOUT_SECONDS = 365 * 86400
@@ -42,6 +44,8 @@ _chosen_timeout: timedelta | None = None
 
 def place() -> Place:
     """From torchrun's variables, which our own launcher sets too. Connects nothing."""
+    if (team := threads.own.team) is not None:
+        return Place(threads.own.rank, team.size, threads.own.rank, team.size)
     if _connection is not None:
         return _connection.place
     size = _number("WORLD_SIZE", 1) if "RANK" in os.environ else 1
@@ -54,6 +58,12 @@ def _place_of(rank: int, size: int) -> Place:
     local_size = max(1, _number("LOCAL_WORLD_SIZE", size))
     local_rank, host = _number("LOCAL_RANK", rank % local_size), _number("GROUP_RANK", rank // local_size)
     return Place(rank, size, local_rank, local_size, host)
+
+
+def describe_hosts(own: Place) -> None:
+    """In the variables by which Lightning 1.x tells that it was launched."""
+    os.environ[xenv.HOST_WORLD_SIZE] = str(own.size // own.local_size)
+    os.environ[xenv.HOST_ORDINAL] = str(own.host)
 
 
 def _number(variable: str, default: int) -> int:
@@ -110,13 +120,13 @@ def connect(shared: Store, rank: int, size: int, address: str | None = None) -> 
                 )
             return
         shared = PrefixStore(f"lazuli/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
-        _call_the_roll(shared, rank, size)
+        call_the_roll(shared, rank, size)
         _XLAC.connect(_open_gloo(PrefixStore("gloo", shared), rank, size, address), shared)
         _connection = _Connection(_place_of(rank, size), shared)
         atexit.register(_finish_at_exit)
 
 
-def _call_the_roll(shared: Store, rank: int, size: int) -> None:
+def call_the_roll(shared: Store, rank: int, size: int) -> None:
     """Gloo would wait too, but deaf to Ctrl-C, and without saying for whom."""
     shared.set(f"present/{rank}", "")
     limit = timeout().total_seconds()

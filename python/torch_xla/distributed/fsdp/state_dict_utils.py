@@ -33,12 +33,18 @@ def consolidate_sharded_state_dicts(
     shapes = shard_metadata["full_shapes"]
     if missing := [name for name in shapes for state in state_dict_list if name not in state]:
         raise ValueError(f"a rank's state dict lacks the shard {missing[0]}")
+    joined: dict[object, torch.Tensor] = {}
+
+    def join(name: str) -> torch.Tensor:
+        parts = [state[name] for state in state_dict_list]
+        # Tied weights stay tied.
+        key = parts[0].data_ptr(), parts[0].shape, parts[0].dtype, tuple(shapes[name])
+        if key not in joined:
+            joined[key] = from_shards(torch.stack(parts), shapes[name]).clone()
+        return joined[key]
+
     return {
-        original_name(name): (
-            from_shards(torch.stack([state[name] for state in state_dict_list]), shapes[name]).clone()
-            if name in shapes
-            else value
-        )
+        original_name(name): join(name) if name in shapes else value
         for name, value in state_dict_list[0].items()
     }
 

@@ -1,10 +1,13 @@
-"""Recomputing a module's activations in the backward pass."""
+"""Changes to the modules that FSDP wraps."""
 
 import functools
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from torch_xla._internal.patched_linear import XLAPatchedLinear as XLAPatchedLinear
+from torch_xla._internal.patched_linear import apply_xla_patch_to_nn_linear as apply_xla_patch_to_nn_linear
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import torch_xla
 from torch_xla._internal.nested import map_tensors
+from torch_xla._internal.replicas import sharded_parameters
 from torch_xla._internal.replicas.primitives import Group, Groups
 from torch_xla._internal.replicas.shards import clip_sharded_, stacked_shards
 from torch_xla.distributed.fsdp._gathering import FullParameters, Settings, Shard
@@ -36,9 +37,11 @@ class _Holder(nn.Module):
 class XlaFullyShardedDataParallel(nn.Module):
     """Moves a module to the device, and keeps only this rank's shard of each of its parameters.
 
-    A call gathers the parameters, and the backward pass leaves each shard the mean of the ranks' gradients. So make
-    the optimizer from this wrapper's parameters, and call its `step()` rather than `xm.optimizer_step`. Every rank
-    must start from the same weights. Wrappers inside one another gather their own parameters, which bounds memory.
+    A call gathers the parameters, and the backward pass leaves each shard the mean of the ranks' gradients. Nothing
+    more needs averaging before the optimizer's step. `torch.nn.utils.clip_grad_norm_` takes the norm over all ranks'
+    shards. Every rank must start from the same weights.
+
+    Wrappers inside one another gather their own parameters, which bounds memory.
 
     Args:
         module: It is changed in place, and can only be called through this wrapper afterwards.
@@ -141,6 +144,7 @@ class XlaFullyShardedDataParallel(nn.Module):
                     setattr(parameter, _FULL_SHAPE, parameter.shape)
                     own = stacked_shards(parameter.data, self.world_size, self._settings.keep_rows)[self.rank]
                     parameter.data, parameter.grad = own.to(torch_xla.device(), copy=True), None
+                    sharded_parameters.register(parameter, self._settings.group)
                 shard = shards.setdefault(
                     id(parameter), Shard(parameter, getattr(parameter, _FULL_SHAPE), [])
                 )

@@ -1,0 +1,1 @@
+"""Programs written operation by operation, in XLA's terms."""

@@ -1,0 +1,1 @@
+"""Models as StableHLO that stands alone."""

@@ -1,0 +1,99 @@
+"""What an exported model consists of."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import torch
+
+from torch_xla._internal import mlir
+
+
+class VariableType(enum.StrEnum):
+    """Where an argument of `main` comes from."""
+
+    INPUT_ARG = "input_arg"
+    PARAMETER = "parameter"
+    CONSTANT = "constant"
+
+
+@dataclasses.dataclass
+class VariableSignature:
+    """A tensor's shape, and its dtype by PyTorch's name, such as `"float32"`."""
+
+    shape: list[int]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "VariableSignature":
+        return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+    @property
+    def type(self) -> mlir.Type:
+        dtype = vars(torch).get(self.dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"{self.dtype!r} is not a dtype")
+        return self.shape, dtype
+
+
+@dataclasses.dataclass
+class InputLocation:
+    """A parameter or buffer by its name, or one of the model's flattened inputs or constants by its position."""
+
+    type_: VariableType
+    position: int = -1
+    name: str = ""
+
+    @classmethod
+    def parameter(cls, name: str) -> "InputLocation":
+        return cls(VariableType.PARAMETER, name=name)
+
+    @classmethod
+    def input_arg(cls, position: int) -> "InputLocation":
+        return cls(VariableType.INPUT_ARG, position)
+
+    @classmethod
+    def constant(cls, position: int) -> "InputLocation":
+        return cls(VariableType.CONSTANT, position)
+
+
+@dataclasses.dataclass
+class StableHLOFunctionMeta:
+    """How to call a function.
+
+    Attributes:
+        input_signature, input_locations: An entry for each argument of `main`.
+        output_signature: An entry for each result.
+        input_pytree_spec, output_pytree_spec: The nesting of `(args, kwargs)` and of the result, as JSON.
+        fixed_inputs, fixed_outputs: The values that are not tensors, each after its flattened position.
+    """
+
+    name: str
+    input_signature: list[VariableSignature]
+    output_signature: list[VariableSignature]
+    input_locations: list[InputLocation]
+    input_pytree_spec: str
+    output_pytree_spec: str
+    fixed_inputs: list[tuple[int, Any]]
+    fixed_outputs: list[tuple[int, Any]]
+
+
+@dataclasses.dataclass
+class StableHLOFunc:
+    """A module, as text, whose entry is `main`."""
+
+    meta: StableHLOFunctionMeta
+    text: str
+
+    @property
+    def bytecode(self) -> bytes:
+        return mlir.to_bytecode(self.text)
+
+
+@dataclasses.dataclass
+class StableHLOModelBundle:
+    """Functions, and the CPU tensors that they take besides the model's inputs."""
+
+    state_dict: dict[str, torch.Tensor]
+    additional_constants: list[torch.Tensor]
+    stablehlo_funcs: list[StableHLOFunc]

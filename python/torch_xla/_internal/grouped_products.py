@@ -1,0 +1,106 @@
+"""`grouped_mm`, the product in a mixture of experts, with shapes that do not depend on the routing.
+
+PyTorch's own version reads the groups' sizes, so each step would be split, and would compile anew. Here each group is
+padded to whole blocks of the mean group's size, and the blocks go through one `bmm`. That at most doubles the work.
+"""
+
+import torch
+from torch import Tensor
+
+OPERATOR = "aten::_grouped_mm"
+
+
+def install() -> None:
+    torch.library.impl(OPERATOR, "XLA", _grouped_mm)
+
+
+class _Blocks:
+    """The places of `count` rows, of which group g ends before row `ends[g]`."""
+
+    def __init__(self, ends: Tensor, count: int) -> None:
+        self._count, self._last = count, len(ends) - 1
+        self._size = -(-count // len(ends))
+        self._ends = ends.long().clamp(0, count)
+        self._starts = torch.cat([self._ends.new_zeros(1), self._ends[:-1]])
+        needed = (self._ends - self._starts + self._size - 1) // self._size
+        block_ends = needed.cumsum(0)
+        self._first_slots = (block_ends - needed) * self._size
+        self._total = min(count, count // self._size + len(ends))
+        self.groups = self._group_of(self._range(self._total), block_ends)
+
+    def _range(self, length: int) -> Tensor:
+        return torch.arange(length, device=self._ends.device)
+
+    def _group_of(self, positions: Tensor, ends: Tensor) -> Tensor:
+        return (positions[:, None] >= ends).sum(1).clamp(max=self._last)
+
+    def pack(self, rows: Tensor) -> Tensor:
+        """From (count, width) to (blocks, size, width), with zeros in the unused slots."""
+        slots = self._range(self._total * self._size).view(self._total, self._size)
+        sources = slots + (self._starts - self._first_slots)[self.groups, None]
+        used = sources < self._ends[self.groups, None]
+        return torch.where(used[..., None], rows[sources.clamp(0, self._count - 1)], 0)
+
+    def unpack(self, blocks: Tensor) -> Tensor:
+        """The inverse. A row beyond the last group is zero."""
+        rows = self._range(self._count)
+        slots = rows + (self._first_slots - self._starts)[self._group_of(rows, self._ends)]
+        found = blocks.flatten(0, 1)[slots.clamp(0, self._total * self._size - 1)]
+        return torch.where((rows < self._ends[-1])[:, None], found, 0)
+
+
+def _rows_by_group(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    if len(rows) == 0 or len(ends) == 0:
+        return rows.new_zeros(len(rows), matrices.shape[2])
+    blocks = _Blocks(ends, len(rows))
+    return blocks.unpack(torch.bmm(blocks.pack(rows), matrices[blocks.groups]))
+
+
+def _sums_by_group(first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
+    sums = first.new_zeros(len(ends), len(first), second.shape[1], dtype=torch.float32)
+    if len(second) > 0 and len(ends) > 0:
+        blocks = _Blocks(ends, len(second))
+        products = torch.bmm(blocks.pack(first.mT).mT.float(), blocks.pack(second).float())
+        sums.index_add_(0, blocks.groups, products)
+    return sums.to(first.dtype)
+
+
+def _grouped_mm(
+    first: Tensor,
+    second: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if fault := _fault(first, second, offs, bias, out_dtype):
+        raise RuntimeError(f"grouped_mm: {fault}")
+    if offs is None:
+        return torch.bmm(first, second)
+    if second.dim() == 3:
+        return _rows_by_group(first, second, offs)
+    if first.dim() == 3:
+        return _rows_by_group(second.mT, first.mT, offs).mT.contiguous()
+    return _sums_by_group(first, second, offs)
+
+
+def _fault(
+    first: Tensor, second: Tensor, offs: Tensor | None, bias: Tensor | None, out_dtype: torch.dtype | None
+) -> str | None:
+    shapes = f"{list(first.shape)} and {list(second.shape)}"
+    if not {first.dim(), second.dim()} <= {2, 3} or first.shape[-1] != second.shape[-2]:
+        return f"operands of shapes {shapes} cannot be multiplied"
+    if first.dtype not in (torch.float32, torch.bfloat16, torch.float16) or second.dtype != first.dtype:
+        return (
+            f"expected operands of one float dtype of 16 or 32 bits, but got {first.dtype} and {second.dtype}"
+        )
+    if bias is not None or out_dtype not in (None, first.dtype):
+        return "PyTorch supports neither a bias nor an output of another dtype"
+    if (offs is None) != (first.dim() == second.dim() == 3):
+        return f"offs must be given exactly if an operand is a matrix, and their shapes are {shapes}"
+    if offs is None:
+        return None
+    if offs.dim() != 1 or offs.dtype != torch.int32:
+        return f"offs must be a vector of int32, but has shape {list(offs.shape)} and dtype {offs.dtype}"
+    if any(operand.dim() == 3 and len(operand) != len(offs) for operand in (first, second)):
+        return f"{len(offs)} groups do not fit operands of shapes {shapes}"
+    return None

@@ -1,0 +1,101 @@
+"""MLIR's syntax for values, and functions from other modules."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import numbers
+import re
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla import _XLAC
+
+Type = tuple[Sequence[int], torch.dtype]
+
+_STRING_OR_SYMBOL = re.compile(r'@("(?:[^"\\]|\\.)*"|[\w.$-]+)|"(?:[^"\\]|\\.)*"')
+_DEFINITION = re.compile(r'^\s*func\.func (?:public |private )?@("(?:[^"\\]|\\.)*"|[\w.$-]+)', re.MULTILINE)
+
+
+def types_of(tensors: Iterable[torch.Tensor]) -> list[Type]:
+    return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+def array(values: Iterable[int]) -> str:
+    listed = ", ".join(str(int(value)) for value in values)
+    return f"array<i64: {listed}>" if listed else "array<i64>"
+
+
+def attribute(value: Any) -> str:
+    """Numbers, strings, and lists and dicts of those. A list of numbers is a dense tensor."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return _XLAC.mlir_string(value)
+    if isinstance(value, numbers.Real):
+        return f"{_number(value)} : {'i64' if isinstance(value, numbers.Integral) else 'f32'}"
+    if isinstance(value, Mapping) and all(isinstance(name, str) and name for name in value):
+        return "{" + ", ".join(f"{attribute(name)} = {attribute(each)}" for name, each in value.items()) + "}"
+    if not isinstance(value, list | tuple):
+        raise ValueError(
+            f"an attribute must be a number, a string, or a list or dict of those, but got {value!r}"
+        )
+    for kind, name in (bool, "i1"), (int, "i64"), (float, "f32"):
+        if value and all(type(each) is kind for each in value):
+            return f"dense<[{', '.join(map(_number, value))}]> : tensor<{len(value)}x{name}>"
+    return f"[{', '.join(map(attribute, value))}]"
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, numbers.Integral):
+        return str(value).lower()
+    return "0x" + struct.pack(">f", torch.tensor(value, dtype=torch.float32, device="cpu").item()).hex()
+
+
+@dataclasses.dataclass(frozen=True)
+class Imported:
+    """A module's functions, under names that no other module has."""
+
+    main: str
+    declarations: str
+
+    def call(self, arguments: Sequence[torch.Tensor], results: Sequence[Type]) -> list[torch.Tensor]:
+        return _XLAC.record_foreign(
+            "func.call", arguments, results, f"callee = {self.main}", (), [self.declarations]
+        )
+
+
+@functools.lru_cache(64)
+def import_module(text: str) -> Imported:
+    """Takes text as MLIR prints it without locations. One of its functions must be `main`."""
+    first = _DEFINITION.search(text)
+    defined = set(_DEFINITION.findall(text))
+    if first is None or "main" not in defined:
+        raise ValueError("the StableHLO module has no function named main")
+    prefix = "m" + hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def rename(match: re.Match[str]) -> str:
+        name = match[1]
+        if name not in defined:
+            return match[0]
+        return f'@"{prefix}_{name[1:]}' if name.startswith('"') else f"@{prefix}_{name}"
+
+    functions = _DEFINITION.sub(r"func.func private @\1", text[first.start() : text.rindex("}")])
+    return Imported(f"@{prefix}_main", _STRING_OR_SYMBOL.sub(rename, functions) + "\n")
+
+
+def to_bytecode(text: str) -> bytes:
+    """StableHLO's portable form, which later versions of StableHLO promise to read."""
+    try:
+        stablehlo = importlib.import_module("jaxlib.mlir.dialects.stablehlo")
+    except ImportError:
+        raise ImportError(
+            "StableHLO bytecode needs jaxlib: pip install jaxlib. The text needs nothing."
+        ) from None
+    version = stablehlo.get_version_from_compatibility_requirement(
+        stablehlo.StablehloCompatibilityRequirement.WEEK_12
+    )
+    return bytes(stablehlo.serialize_portable_artifact_str(text, version))

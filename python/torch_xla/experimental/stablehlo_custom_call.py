@@ -1,0 +1,46 @@
+"""Calls a routine that the program's compiler or runtime knows by name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_xla import _XLAC
+from torch_xla._internal import mlir
+
+
+def stablehlo_custom_call(
+    args: Sequence[torch.Tensor],
+    call_target: str,
+    output_shapes: Sequence[Sequence[int]],
+    output_dtypes: Sequence[torch.dtype],
+    has_side_effect: bool = False,
+    backend_config: str = "",
+    api_version: int = 0,
+    frontend_attributes: Mapping[str, str] | None = None,
+) -> Any:
+    """Records a `stablehlo.custom_call`, and returns its result, or a list of them. It has no gradient.
+
+    Make it the XLA kernel of a `torch.library` operator to keep that operator whole in an export. A target that the
+    plugin does not know raises when the step is compiled.
+    """
+    if len(output_shapes) != len(output_dtypes):
+        raise ValueError(
+            f"stablehlo_custom_call: got {len(output_shapes)} shapes and {len(output_dtypes)} dtypes"
+        )
+    attributes = [
+        f"call_target_name = {mlir.attribute(call_target)}",
+        f"has_side_effect = {mlir.attribute(bool(has_side_effect))}",
+        f"backend_config = {mlir.attribute(backend_config)}",
+        f"api_version = {int(api_version)} : i32",
+    ]
+    if frontend_attributes:
+        attributes.append(f"mhlo.frontend_attributes = {mlir.attribute(frontend_attributes)}")
+    results = _XLAC.record_foreign(
+        "stablehlo.custom_call",
+        list(args),
+        list(zip(output_shapes, output_dtypes, strict=True)),
+        ", ".join(attributes),
+        has_effect=bool(has_side_effect) and not _XLAC.is_tracing(),
+    )
+    return results[0] if len(results) == 1 else results

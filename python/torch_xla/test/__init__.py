@@ -1,0 +1,1 @@
+"""Helpers for users' tests and training scripts."""
