@@ -1,14 +1,17 @@
 # Every target sets up what it needs, in .venv and build.
 PYTHON ?= python3
-VENV ?= .venv
-BUILD := build/dev
+# Another PyTorch, as in `make test TORCH=2.14`, gets an environment and a build of its own.
+TORCH_REQUIREMENT := torch==$(if $(TORCH),$(TORCH).*,2.13.0)
+VENV ?= $(if $(TORCH),build/venv-torch-$(TORCH),.venv)
+BUILD := build/$(if $(TORCH),torch-$(TORCH),dev)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 PYTEST := python -m pytest -n auto --dist loadgroup
-CXX_FILES := $(wildcard src/*/*.cpp src/*/*.h tests/cpp/*.cpp tests/cpp/*.h)
+ON_ANY_PLUGIN := tests/operators tests/features tests/spmd tests/test_training.py tests/test_views.py
+CXX_FILES := $(wildcard src/*/*.cpp src/*/*.h tests/cpp/*.cpp tests/cpp/*.h tests/plugins/*.cpp)
 
-.PHONY: build demo test test-all test-cpp sanitize lint format bench wheel clean FORCE
+.PHONY: build demo test test-all test-cpp test-vendor test-gpu sanitize lint format bench wheel clean FORCE
 
 build: $(VENV)/.installed
 	@cmake --build $(BUILD) --target _XLAC
@@ -20,16 +23,26 @@ unexport TEXT
 demo: build $(VENV)/.group-demo
 	@python examples/train_gpt.py $${DEMO_TEXT:+--} $${DEMO_TEXT:+"$$DEMO_TEXT"}
 
-test: build $(VENV)/.group-test
+test: build $(VENV)/.group-test $(VENV)/.extra-timm
 	$(PYTEST) -m "not slow"
 
-test-all: build $(VENV)/.group-test test-cpp
+test-all: build $(VENV)/.group-test $(VENV)/.extra-timm $(VENV)/.extra-lightning1 test-cpp
 	$(PYTEST)
 
 test-cpp: $(VENV)/.installed
 	cmake -B $(BUILD) -S . -DLAZULI_CPP_TESTS=ON >/dev/null
 	cmake --build $(BUILD) --target cpp_tests
 	$(BUILD)/tests/cpp/cpp_tests --gtest_brief=1
+
+# The CPU plugin, loaded by its path as an unknown vendor's; or the plugin in PJRT_LIBRARY_PATH.
+test-vendor: build $(VENV)/.group-test
+	TEST_DEVICE=VENDOR $(PYTEST) -m "not slow" $(ON_ANY_PLUGIN)
+
+# Each worker takes about a gigabyte of the GPU's memory.
+test-gpu: build $(VENV)/.group-test $(VENV)/.cuda
+	PJRT_DEVICE=CUDA python -m torch_xla.doctor
+	TEST_DEVICE=CUDA $(PYTEST) --maxprocesses 16 -m "not slow" $(ON_ANY_PLUGIN)
+	PJRT_DEVICE=CUDA python benchmarks/training.py --eager cuda --ways eager xla
 
 # A build of its own. -S keeps Python from finding the editable install, and Python itself never frees all
 # that it allocates, so only the C++ tests look for leaks.
@@ -58,10 +71,13 @@ format: $(VENV)/.group-lint
 	ruff format --quiet
 	@clang-format -i $(CXX_FILES)
 
-bench: build $(VENV)/.group-test
-	python benchmarks/training.py
+bench: build $(VENV)/.group-test $(VENV)/.group-bench
+	python benchmarks/training.py --chart docs/speed.svg
+	python benchmarks/training.py --inference --workloads mlp gpt resnet distilgpt2
+	python benchmarks/changing_shapes.py
 	python benchmarks/overhead.py
 	python benchmarks/replicas.py
+	python benchmarks/spmd.py
 
 wheel: $(VENV)/.installed
 	pip wheel --no-build-isolation --no-deps --wheel-dir dist --config-settings build-dir=$(BUILD) .
@@ -75,7 +91,18 @@ $(VENV)/.created:
 	@touch $@
 
 $(VENV)/.group-%: pyproject.toml $(VENV)/.created
-	$(BIN)/pip install --quiet --group $*
+	@echo '$(TORCH_REQUIREMENT)' >$(VENV)/constraints.txt
+	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --group $*
+	@touch $@
+
+$(VENV)/.cuda: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[cuda]' --config-settings build-dir=$(BUILD)
+	@touch $@
+
+# Packages that only some tests put on their path.
+$(VENV)/.extra-%: pyproject.toml $(VENV)/.created
+	rm -rf $(VENV)/extra/$*
+	$(BIN)/pip install --quiet --no-deps --target $(VENV)/extra/$* --group $*
 	@touch $@
 
 # Again if the build folder is gone.

@@ -1,7 +1,10 @@
 import contextlib
 import os
 
+import plugin_under_test
+
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="2", LAZULI_FALLBACK="silent", LAZULI_COMPILE="always")
+os.environ.update(plugin_under_test.settings(device_count=2))
 
 import pytest
 import torch
@@ -17,6 +20,17 @@ settings.load_profile("seeded")
 
 # The tests run in one process for each core.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Real hardware may have fewer devices than a test uses."""
+    try:
+        return (yield)
+    except IndexError as error:
+        if plugin_under_test.DEVICE == "CPU" or "this process has 1 XLA device" not in str(error):
+            raise
+        pytest.skip("needs a second device")
 
 
 @pytest.fixture

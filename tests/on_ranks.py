@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import plugin_under_test
 import pytest
 import torch
 from support import environment
@@ -70,6 +71,7 @@ def _run_from(request, body, size):
 
 def _run_bodies(rank, size, folder, bodies):
     assert (torch_xla.runtime.world_size(), torch_xla.runtime.global_ordinal()) == (size, rank)
+    plugin_under_test.prepare_rank(rank)
     for body in bodies:
         torch.manual_seed(0)
         met.clear_all()

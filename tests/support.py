@@ -1,10 +1,13 @@
 """What many tests share."""
 
+import concurrent.futures
+import itertools
 import os
 import subprocess
 import sys
 import textwrap
 
+import plugin_under_test
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -44,7 +47,9 @@ def python_command(code):
 
 
 def environment(**settings):
-    """That of a user who has set nothing but these."""
+    """That of a user who has set nothing but these, and the plugin under test if these choose none."""
+    if not settings.keys() & {"PJRT_DEVICE", "PJRT_LIBRARY_PATH", "LAZULI_EMULATE_TPU"}:
+        settings = plugin_under_test.settings(settings.get("CPU_NUM_DEVICES", 1)) | settings
     ours = ("PJRT_", "CPU_NUM_DEVICES", "LAZULI_", "XLA_")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | settings
 
@@ -56,3 +61,21 @@ def run_python(code, **settings):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def replays():
+    return met.counter_value("Replay") or 0
+
+
+_unused_lengths = itertools.count(1)
+
+
+def make_graph_new():
+    """Records a result that no earlier graph had. Hold it until the flush."""
+    return torch.ones(next(_unused_lengths), dtype=torch.int8, device="xla")
+
+
+def in_new_thread(function):
+    """Markers are remembered by thread, so this gives a loop that has never had one."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()

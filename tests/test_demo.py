@@ -56,9 +56,9 @@ def test_a_missing_file_gets_one_line_and_no_traceback(tmp_path):
     assert done.stderr == f"Cannot read {tmp_path / 'nothing.txt'}: No such file or directory.\n"
 
 
-def test_the_demo_learns_with_three_compiles_and_no_fallback():
+def test_the_demo_learns_with_two_compiles_and_no_fallback():
     done = run_demo("--steps", "16")
     assert done.returncode == 0, done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert losses[-1] < losses[0] - 1
-    assert "Compiles: 3\nOperators that fell back to the CPU: none\nStep time:" in done.stdout
+    assert "Compiles: 2\nOperators that fell back to the CPU: none\nStep time:" in done.stdout

@@ -15,7 +15,7 @@ LONG_COMPILE = """
 LONG_RUN = """
         def power(x):
             for _ in range(4):
-                x = x @ x
+                x = (x @ x).relu()
             torch_xla.sync()
             return x
         x = power(torch.eye(2000).to("xla").clone())
@@ -51,7 +51,8 @@ def test_computing_prints_nothing():
     ids=["compile", "wait"],
 )
 def test_ctrl_c_interrupts_and_loses_nothing(work, metric):
-    run_python(f"""
+    run_python(
+        f"""
         import os, signal, threading, torch, torch_xla, torch_xla.debug.metrics as met
         signal.signal(signal.SIGINT, signal.default_int_handler)
         {work}
@@ -63,7 +64,9 @@ def test_ctrl_c_interrupts_and_loses_nothing(work, metric):
         else:
             raise AssertionError("not interrupted")
         assert finish()
-    """)
+    """,
+        LAZULI_COMPILE="always",
+    )
 
 
 @pytest.mark.parametrize("work", [LONG_COMPILE, LONG_RUN], ids=["compile", "run"])

@@ -107,6 +107,7 @@ def test_the_cache_forgets_its_least_recently_used_program():
         assert torch_xla.runtime.get_num_cached_compilation_graph() == 2
         """,
         XLA_COMPILATION_CACHE_SIZE="2",
+        LAZULI_COMPILE="always",
     )
 
 
@@ -208,3 +209,18 @@ def test_a_background_closures_error_reaches_a_later_step():
         torch_xla.sync()
         done.wait()
         torch_xla.sync()
+
+
+def test_a_step_that_donates_returns_before_its_program_ends():
+    def step(x):
+        for _ in range(6):
+            x.copy_((x @ x).relu())
+        torch_xla.sync()
+
+    x = torch.eye(1500).to("xla")
+    step(x)
+    xm.wait_device_ops()
+    met.clear_all()
+    step(x)
+    # A run's time is filled in when it ends.
+    assert met.metric_data("ExecuteTime")[:2] == (1, 0)

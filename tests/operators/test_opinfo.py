@@ -73,8 +73,7 @@ def has_gradients(entry):
     return entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
 
 
-@pytest.mark.parametrize("entry", cases("gradients", filter(has_gradients, FLOAT32_ENTRIES), quick_share=0.1))
-def test_gradients(entry):
+def gradients_of(entry):
     def gradients(call):
         inputs = [tensor for tensor in call.tensors() if tensor.requires_grad]
         outputs = [tensor for tensor in tensors_in(call.for_gradient(call(entry))) if tensor.requires_grad]
@@ -86,7 +85,12 @@ def test_gradients(entry):
         # A gradient's strides are not promised.
         return [grad.to_dense().contiguous() for grad in grads]
 
-    assert_matches_cpu(entry, gradients, calls_of(entry, torch.float32, requires_grad=True))
+    return gradients
+
+
+@pytest.mark.parametrize("entry", cases("gradients", filter(has_gradients, FLOAT32_ENTRIES), quick_share=0.1))
+def test_gradients(entry):
+    assert_matches_cpu(entry, gradients_of(entry), calls_of(entry, torch.float32, requires_grad=True))
 
 
 def in_place(entry):

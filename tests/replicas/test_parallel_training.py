@@ -165,6 +165,22 @@ def test_fsdp_by_policy_with_checkpointing(rank, size, folder):
 
 
 @on_ranks(2)
+def test_fsdp_survives_the_averaging_and_clipping_of_replicated_training(rank, size):
+    model = Net()
+    expected = trained_alone(model)
+    sharded = XlaFullyShardedDataParallel(model)
+    optimizer = torch.optim.SGD(sharded.parameters(), **OPTIONS)
+
+    def average_and_clip():
+        xm.reduce_gradients(optimizer)
+        nn.utils.clip_grad_norm_(sharded.parameters(), MAX_NORM)
+
+    train(sharded, optimizer, rank, size, average_and_clip)
+    states = xm.mesh_reduce("states", sharded.state_dict(), list)
+    assert_close(fsdp.consolidate_sharded_state_dicts(states, sharded.get_shard_metadata()), expected)
+
+
+@on_ranks(2)
 def test_fsdp_computes_in_another_dtype_and_keeps_its_own(rank, size):
     layer, x = nn.Linear(4, 3), torch.randn(2, 4)
     expected = copy.deepcopy(layer).bfloat16()(x.bfloat16())

@@ -1,0 +1,62 @@
+"""The manual's snippets run, its links and commands exist, and its generated pages are current."""
+
+import re
+import runpy
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import environment
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+DEVICES = {"spmd.md": "8", "distributed.md": "2"}
+
+
+def snippets(page):
+    return [
+        textwrap.dedent(code)
+        for code in re.findall(r"^ *```python\n(.*?)^ *```", page.read_text(), re.S | re.M)
+    ]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else [pytest.mark.slow])
+        for page in PAGES
+        if snippets(page)
+    ],
+)
+def test_a_pages_snippets_run_in_order(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
+    settings = environment(CPU_NUM_DEVICES=DEVICES.get(page.name, "1"), JAX_PLATFORMS="cpu")
+    done = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, env=settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_files_and_make_targets_exist(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+    for path in re.findall(r"\b(?:src|tests|examples|benchmarks|docs)/[\w/]+\.\w+", text):
+        assert (ROOT / path).exists(), path
+    for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.M):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
+
+
+def test_the_page_of_names_is_current():
+    assert (
+        runpy.run_path(ROOT / "docs" / "generate_api.py")["page"]() == (ROOT / "docs" / "api.md").read_text()
+    )
