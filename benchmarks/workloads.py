@@ -1,4 +1,4 @@
-"""Four training steps. Each builder gives a model, and a batch that the model turns into a loss."""
+"""Training steps. Each builder gives a model, and a batch that the model turns into a loss."""
 
 from collections.abc import Callable
 
@@ -97,6 +97,47 @@ def distilgpt2(length: int = 128, **config: float) -> Workload:
     return TransformersLoss(transformers.GPT2LMHeadModel(settings)), (tokens, tokens)
 
 
+def from_transformers(name: str, inputs: Tensor, labels: Tensor, /, **settings: object) -> Workload:
+    import transformers
+
+    model_class = getattr(transformers, name)
+    return TransformersLoss(model_class(model_class.config_class(**settings))), (inputs, labels)
+
+
+_SMALL_TRANSFORMER = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads": 6}
+
+
+def bert() -> Workload:
+    """An encoder with dropout in its attention."""
+    batch = torch.randint(8192, (8, 128)), torch.randint(2, (8,))
+    return from_transformers(
+        "BertForSequenceClassification", *batch, vocab_size=8192, intermediate_size=1536, **_SMALL_TRANSFORMER
+    )
+
+
+def llama() -> Workload:
+    """RMS normalisation, rotary positions, gated layers and shared heads."""
+    tokens = torch.randint(8192, (2, 512))
+    settings = {"vocab_size": 8192, "intermediate_size": 1024, "num_key_value_heads": 2, "use_cache": False}
+    return from_transformers("LlamaForCausalLM", tokens, tokens, **settings, **_SMALL_TRANSFORMER)
+
+
+def vit() -> Workload:
+    """197 positions, which no block size divides."""
+    batch = torch.randn(4, 3, 224, 224), torch.randint(2, (4,))
+    return from_transformers(
+        "ViTForImageClassification", *batch, intermediate_size=1536, **_SMALL_TRANSFORMER
+    )
+
+
+def convnext() -> Workload:
+    """Depthwise convolutions, and changes of layout."""
+    batch = torch.randn(8, 3, 128, 128), torch.randint(2, (8,))
+    return from_transformers(
+        "ConvNextForImageClassification", *batch, depths=[1, 1, 3, 1], hidden_sizes=[64, 128, 256, 512]
+    )
+
+
 BUILDERS: dict[str, Callable[[], Workload]] = {
-    build.__name__: build for build in (mlp, gpt, resnet, distilgpt2)
+    build.__name__: build for build in (mlp, gpt, resnet, distilgpt2, bert, llama, vit, convnext)
 }
