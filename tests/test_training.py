@@ -150,12 +150,16 @@ def test_a_loaded_transformers_model_changes_mode_on_the_device(tmp_path, device
     assert not model.eval().training
 
 
-def test_optimizers_default_to_their_foreach_form(device):
+@pytest.mark.parametrize(
+    ("optimizer", "operator"),
+    [(torch.optim.AdamW, "aten::_fused_adamw_"), (torch.optim.RMSprop, "aten::_foreach_addcdiv_")],
+)
+def test_optimizers_default_to_their_fastest_form(device, optimizer, operator):
     parameter = torch.nn.Parameter(torch.ones(3, device=device))
     parameter.grad = torch.ones_like(parameter)
     with torch.profiler.profile() as profile:
-        torch.optim.AdamW([parameter]).step()
-    assert "aten::_foreach_addcdiv_" in {event.name for event in profile.events()}
+        optimizer([parameter]).step()
+    assert operator in {event.name for event in profile.events()}
 
 
 def test_device_memory_is_flat_from_step_to_step(device):

@@ -14,7 +14,7 @@ if SERVING:
 
 def documented():
     """The cells of each row of the table, by architecture."""
-    lines = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs" / "models.md").read_text().partition("<!--")[2].splitlines()
     rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
     return {row[0]: row for row in rows[2:]}
 
