@@ -10,7 +10,6 @@
 #include <limits>
 
 #include "aten/tensor.h"
-#include "graph/runtime.h"
 #include "hlo/kernel.h"
 
 namespace lazuli::aten {
@@ -32,8 +31,7 @@ bool suits_mask(const Tensor& mask, const Tensor& query, const Tensor& key) {
 }
 
 bool can_fuse(const Tensor& query, const Tensor& key, const Tensor& value, bool shares_heads) {
-  if (!hlo::kernels_are_on || graph::Runtime::get().is_spmd() || !at::globalContext().userEnabledFlashSDP())
-    return false;
+  if (!hlo::kernels_are_on || !at::globalContext().userEnabledFlashSDP()) return false;
   const auto suits = [&](const Tensor* x) {
     return is_plain(*x) && x->dim() == 4 && x->stride(3) == 1 && x->scalar_type() == query.scalar_type();
   };

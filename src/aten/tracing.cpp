@@ -30,6 +30,7 @@ std::vector<std::optional<size_t>> number_draws(const graph::Function& function)
     --missing;
   }
   std::vector<std::optional<size_t>> draws;
+  draws.reserve(function.seeds.size());
   for (const size_t seed : function.seeds) draws.push_back(draw_of[function.scalars[seed]]);
   return draws;
 }
@@ -94,7 +95,7 @@ std::pair<Function, Tensors> capture(const Tensors& parameters, const Tensors& r
   auto captured = graph::Function::capture(recording.tape(), given, wanted, start, stop, resume);
   for (graph::TypedDatum& other : captured.others)
     others.push_back(tensor_of(device, recording, std::move(other)));
-  return {{captured.function, number_draws(*captured.function)}, std::move(others)};
+  return {{captured.function, number_draws(*captured.function)}, others};
 }
 
 Tensors call(const Function& function, const Tensors& arguments) {

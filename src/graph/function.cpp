@@ -80,10 +80,10 @@ Values loop(const Values& carried, const Values& fixed,
       joined(joined(counters, carried), fixed),
       [&](const Values& state) { return goes_on(state[0], part(state, 2)); },
       [&](const Values& state) {
-        const Values now = state, next = step(now[0], part(now, 2));
+        const Values next = step(state[0], part(state, 2));
         faults = hlo::Builder::current().faults();
-        const Value code = faults.empty() ? now[1] : select(now[1] == 0, fault_code(faults), now[1]);
-        return joined(joined({now[0] + 1, code}, next), part(now, 2 + carried.size()));
+        const Value code = faults.empty() ? state[1] : select(state[1] == 0, fault_code(faults), state[1]);
+        return joined(joined({state[0] + 1, code}, next), part(state, 2 + carried.size()));
       });
   adopt_faults(faults, last[1]);
   return part(last, 2, carried.size());

@@ -92,6 +92,7 @@ void donate_as_in_a_flush(Slice& slice, const Tape& tape, std::span<const TypedD
     for (const DatumRef& operand : tape.operands(record)) ++uses[operand.get()];
   }
   std::vector<const Datum*> donors;
+  donors.reserve(slice.inputs.size());
   for (const DatumRef& input : slice.inputs)
     donors.push_back(input.use_count() == uses[input.get()] + 1 ? input.get() : nullptr);
   std::vector<Made> outputs;

@@ -35,7 +35,7 @@ struct Graph {
   std::vector<int32_t> operands;  // Of each op in turn.
   std::vector<Output> outputs;
   hlo::Precision precision = hlo::requested_precision();
-  bool calls_kernels = hlo::kernels_are_on;  // But never if it is partitioned.
+  bool calls_kernels = hlo::kernels_are_on;
   int64_t partitions = 1;
   // Of each op, or empty. They are no part of the key.
   std::vector<OriginRef> origins;

@@ -62,6 +62,7 @@ std::vector<hlo::ShardingRef> result_shardings(std::string_view module, const st
   const auto each =
       whole.number(kType) == kTuple ? whole.messages(kTupleShardings) : std::vector(results.size(), whole);
   std::vector<hlo::ShardingRef> shardings;
+  shardings.reserve(results.size());
   for (size_t i = 0; i < results.size(); ++i)
     shardings.push_back(to_sharding(each.at(i), results[i].rank(), partitions));
   return shardings;

@@ -19,6 +19,7 @@ std::string shape_of(const hlo::Type& type) {
 
 std::string shape_of(const std::vector<hlo::Type>& types) {
   std::vector<std::string> shapes;
+  shapes.reserve(types.size());
   for (const hlo::Type& type : types) shapes.push_back(shape_of(type));
   return shapes.size() == 1 ? shapes[0] : fmt::format("({})", fmt::join(shapes, ", "));
 }

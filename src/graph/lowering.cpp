@@ -8,6 +8,7 @@
 #include "hlo/partitioning.h"
 #include "hlo/printer.h"
 #include "hlo/shape.h"
+#include "hlo/splits.h"
 
 namespace lazuli::graph {
 namespace {
@@ -102,7 +103,7 @@ std::vector<int32_t> inputs_in_parameter_order(const Graph& graph) {
 
 // The partitioner would split a parameter of which nothing is said.
 std::string parameter_attributes(const Graph::Input& input, int64_t partitions) {
-  const std::string sharding = boundary_attribute(
+  std::string sharding = boundary_attribute(
       input.sharding ? input.sharding : hlo::Sharding::replicated(input.type.rank(), partitions));
   if (input.donation == Graph::kKept) return sharding;
   const std::string donation = input.donation == Graph::kDonatedToAnyOutput
@@ -125,15 +126,18 @@ Value hidden_if_matrix(Value parameter) {
 Lowered lower(const Graph& graph) {
   const hlo::PrecisionScope precision(graph.precision);
   hlo::Module module(graph.partitions);
-  module.calls_kernels = graph.calls_kernels && graph.partitions == 1;
   hlo::Builder builder;
+  hlo::Splits splits(builder, graph.partitions);
+  module.calls_kernels = graph.calls_kernels;
+  if (graph.calls_kernels && graph.partitions > 1) module.splits = &splits;
   Lowered lowered{.input_of_parameter = inputs_in_parameter_order(graph)};
   hlo::Attributes attributes;
   Values inputs(graph.inputs.size());
   for (const int32_t i : lowered.input_of_parameter) {
     const auto& [type, sharding, donation] = graph.inputs[i];
-    inputs[i] =
-        from_boundary(hidden_if_matrix(builder.parameter(boundary_type(type, sharding))), type, sharding);
+    const Value parameter = builder.parameter(boundary_type(type, sharding));
+    if (sharding) splits.note(parameter, *sharding);
+    inputs[i] = from_boundary(hidden_if_matrix(parameter), type, sharding);
     attributes.parameters.push_back(parameter_attributes(graph.inputs[i], graph.partitions));
   }
   int64_t scalar_count = 0;

@@ -5,10 +5,12 @@
 
 #include "base/attempt.h"
 #include "base/metrics.h"
+#include "base/process.h"
 #include "base/settings.h"
 #include "base/timeline.h"
 #include "graph/inspection.h"
 #include "graph/replayer.h"
+#include "pjrt/block_cache.h"
 
 namespace lazuli::graph {
 namespace {
@@ -36,6 +38,14 @@ std::shared_ptr<const Completion> no_wait() {
 }
 
 bool needs_compiler(const Op& op) { return op.role == Op::Role::kCollective || op.role == Op::Role::kCall; }
+
+// The C library maps such an array afresh, on top of all the smaller ones that it keeps after they are freed.
+bool makes_large_array(const Op& op) {
+  constexpr int64_t kLargeArrayBytes = int64_t{128} << 20;
+  return op.role == Op::Role::kOperator && std::ranges::any_of(op.result_types, [](const hlo::Type& type) {
+           return type.bytes() >= kLargeArrayBytes;
+         });
+}
 
 // The error that has taken one of these values, if any.
 std::shared_ptr<const Error> loss_among(std::span<const DatumRef> data) {
@@ -152,6 +162,7 @@ bool Queue::replay(Job& job) {
   size_t next = job.next_to_replay.value_or(0);
   while (next < records.size() && stopwatch.nanoseconds() < kReplayPauseNanoseconds) {
     const Record& record = records[next];
+    if (makes_large_array(*record.op)) process::release_free_memory();
     // Once an index has been out of range, kernels that trust an earlier check of it are not safe.
     if (!fault_ && replayer(job.tape, record, *hardware_.front())) {
       job.tape.release(next++);
@@ -195,7 +206,9 @@ void Queue::launch(Job& job) {
   }
   auto execution = program.executable->execute(
       devices, arguments, program.result_bytes,
-      [sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start()] {
+      [sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start(),
+       is_large = program.allocated_bytes >= kLargeProgramBytes] {
+        if (is_large) pjrt::expect_freed_blocks();
         time.amend(sample, stopwatch.nanoseconds());
         timeline::add("Execute", began, timeline::kNoThread);
       });

@@ -118,6 +118,7 @@ void place_shards(Datum& datum, std::span<const Rows> shards, const hlo::Type& t
   const hlo::Type shard = shard_type(type, datum.sharding);
   const CountedUpload counted(shard.bytes() * std::ssize(devices));
   std::vector<pjrt::Buffer> buffers;
+  buffers.reserve(devices.size());
   for (size_t i = 0; i < devices.size(); ++i) buffers.push_back(copy_to(*devices[i], shards[i].get(), shard));
   datum.buffer = std::move(buffers.front());
   buffers.erase(buffers.begin());

@@ -1,7 +1,9 @@
 #include "hlo/kernel.h"
 
+#include "hlo/kernel_parts.h"
 #include "hlo/module.h"
 #include "hlo/printer.h"
+#include "hlo/splits.h"
 
 namespace lazuli::hlo {
 namespace {
@@ -19,15 +21,22 @@ std::string row_major_layouts(const std::vector<Type>& types) {
 
 }  // namespace
 
-bool has_kernels() { return Module::if_any() != nullptr && Module::current().calls_kernels; }
+bool has_kernels() {
+  const Module* const module = Module::if_any();
+  return module != nullptr && module->calls_kernels &&
+         (module->partitions() == 1 || module->is_on_each_device);
+}
+
+bool has_kernels_for(Value x) { return has_kernels() || split_axis(x) == 0; }
 
 bool suits_kernel(Value x) {
-  return x.dtype() == DType::kFloat32 && x.numel() >= kFewestKernelElements && has_kernels();
+  return x.dtype() == DType::kFloat32 && x.numel() >= kFewestKernelElements && has_kernels_for(x);
 }
 
 std::string foreign_call_attributes(std::string_view target, const Dims& numbers, const Values& operands,
                                     const std::vector<Type>& results, size_t in_place) {
   std::vector<std::string> aliases;
+  aliases.reserve(in_place);
   for (size_t i = 0; i < in_place; ++i) {
     aliases.push_back(
         fmt::format("#stablehlo.output_operand_alias<output_tuple_indices = [{}], operand_index = {}, "
@@ -43,6 +52,7 @@ std::string foreign_call_attributes(std::string_view target, const Dims& numbers
 
 Values call_kernel(Kernel kernel, const Values& operands, const std::vector<Type>& results,
                    const Dims& numbers, size_t in_place) {
+  if (!has_kernels()) return call_on_parts(kernel, operands, results, numbers);
   const std::string_view target = kKernelTargets.at(static_cast<size_t>(kernel));
   return results_of(
       Builder::current().add({"stablehlo.custom_call", operands, results,

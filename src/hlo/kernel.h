@@ -1,6 +1,6 @@
-// Calls from a program to the routines in src/kernels. Each has a plain form too, for other plugins, SPMD and
-// export. Arrays are float32 and row-major unless it says otherwise, and `numbers` are a call's integer
-// attributes.
+// Calls from a program to the routines in src/kernels. Each has a plain form too, for other plugins, export
+// and most shardings. Arrays are float32 and row-major unless it says otherwise, and `numbers` are a call's
+// integer attributes.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@ namespace lazuli::hlo {
 
 enum class Kernel : uint8_t {
   // x, y and maybe a bias for each column. Numbers: whether x, and y, is stored with its last two axes
-  // swapped.
+  // swapped. They may all be bfloat16.
   kMatmul,
   // Images and filters have their channels last. Numbers: the groups, then the strides, padding and
   // dilations.
@@ -21,8 +21,8 @@ enum class Kernel : uint8_t {
   kInputGradient,   // gradient, filter -> x's
   kFilterGradient,  // gradient, x -> the filter's
   // The first operand is the scale, and a mask may come last. Numbers: whether it is causal, and then for
-  // each array
-  // of four axes before the mask whether it is [batch, position, head, feature], as the results are.
+  // each array of four axes before the mask whether it is [batch, position, head, feature], as the results
+  // are.
   kAttention,          // query, key, value -> result, logsumexp
   kAttentionGradient,  // gradient, query, key, value, result, logsumexp -> the query's, key's and value's
   // Over the rows of a matrix.
@@ -52,10 +52,13 @@ constexpr int64_t kNarrowestColumns = 8;
 // Whether the programs to come may call kernels: on our own CPU plugin, unless LAZULI_KERNELS=0.
 inline std::atomic<bool> kernels_are_on = false;
 
-// Whether the program that is being built may.
+// Whether the program that is being built may, on any arrays. A partitioned one may not.
 bool has_kernels();
 
-// Whether it may, and x is float32 and large enough.
+// Whether it may, or else each device may on its own part of x's first axis.
+bool has_kernels_for(Value x);
+
+// Whether that holds, and x is float32 and large enough.
 bool suits_kernel(Value x);
 
 // The first `in_place` results take the memory of the operands at their positions.

@@ -59,6 +59,7 @@ std::optional<std::vector<Dims>> Mesh::axes_of(const Sharding& sharding) const {
 
 std::string Mesh::declaration() const {
   std::vector<std::string> axes;
+  axes.reserve(sizes.size());
   for (size_t axis = 0; axis < sizes.size(); ++axis)
     axes.push_back(fmt::format("\"a{}\"={}", axis, sizes[axis]));
   // Shardy refuses a list that is in the natural order.

@@ -16,6 +16,8 @@ namespace lazuli::hlo {
 // Every partitioned module declares it.
 constexpr const char* kEmptyMesh = "no_axes";
 
+class Splits;
+
 class Module {
  public:
   // One that is for reading has none of what only the compiler needs, and shardings in HLO's own notation.
@@ -46,6 +48,9 @@ class Module {
 
   // See kernel.h.
   bool calls_kernels = false;
+
+  // Set if it calls kernels and is partitioned.
+  Splits* splits = nullptr;
 
   // While the body of a manual computation is built.
   bool is_on_each_device = false;

@@ -6,6 +6,7 @@
 #include "hlo/module.h"
 #include "hlo/printer.h"
 #include "hlo/shape.h"
+#include "hlo/splits.h"
 #include "hlo/structured.h"
 
 namespace lazuli::hlo {
@@ -106,9 +107,10 @@ Value constrain(Value x, const Sharding& sharding) {
   const Type type{x.dtype(), Dims(x.dims().end() - std::ssize(sharding.tiles()), x.dims().end())};
   if (sharding.is_manual() || is_stacked(x, type)) return stacked(x, type);
   const Value padded = pad_to(x, sharding.padded_dims(x.dims()));
-  return crop_to(emit("sdy.sharding_constraint", {padded}, padded.type(),
-                      "sharding = #sdy.sharding" + Module::current().in_mesh(sharding).text()),
-                 x.dims());
+  const Value marked = emit("sdy.sharding_constraint", {padded}, padded.type(),
+                            "sharding = #sdy.sharding" + Module::current().in_mesh(sharding).text());
+  if (Splits* const splits = Module::current().splits) splits->note(marked, sharding);
+  return crop_to(marked, x.dims());
 }
 
 void shard_alike(const Values& values) {
@@ -148,6 +150,7 @@ Value from_manual(Value x, const Sharding& sharding, const Dims& dims) {
 Values on_each_device(const Values& values, const std::vector<Type>& types, const Body& body) {
   const auto shardings = [](const std::vector<Type>& stacks) {
     std::vector<std::string> each;
+    each.reserve(stacks.size());
     for (const Type& stack : stacks) each.push_back(stack_in_mesh(stack.rank() - 1).text());
     return fmt::format("#sdy.sharding_per_value<[{}]>", fmt::join(each, ", "));
   };

@@ -6,10 +6,12 @@
 #include "hlo/barrier.h"
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
+#include "hlo/partitioning.h"
 
 namespace lazuli::hlo {
 namespace {
 
+constexpr std::string_view kConcatenate = "stablehlo.concatenate";
 constexpr std::string_view kReshape = "stablehlo.reshape";
 constexpr std::string_view kTranspose = "stablehlo.transpose";
 constexpr std::string_view kBroadcast = "stablehlo.broadcast_in_dim";
@@ -37,6 +39,21 @@ Values with_starts(Values operands, const Values& starts) {
   return operands;
 }
 
+// PyTorch stacks by concatenating along an axis and then viewing it as two. If that axis is sharded, the
+// devices would exchange all the parts twice. Gives nothing unless x and `dims` are such a pair.
+Value stack_directly(Value x, const Dims& dims) {
+  const Values& parts = x.node().operands;
+  if (x.node().op != kConcatenate || x.numel() == 0) return {};
+  const int64_t axis = std::ranges::mismatch(x.dims(), parts[0].dims()).in1 - x.dims().begin();
+  Dims stacked = parts[0].dims();
+  stacked.insert(stacked.begin() + axis, std::ssize(parts));
+  if (stacked != dims || std::ranges::count(parts, parts[0].dims(), &Value::dims) != std::ssize(parts))
+    return {};
+  Values layers = parts;
+  for (Value& layer : layers) layer = unsqueeze(layer, axis);
+  return concatenate(layers, axis);
+}
+
 }  // namespace
 
 Value full(Value element, const Type& type) { return broadcast_to(convert(element, type.dtype), type.dims); }
@@ -50,6 +67,7 @@ Value reshape(Value x, const Dims& dims) {
           "cannot reshape {} to {}", x.dims(), dims);
   if (x.dims() == dims) return x;
   if (x.node().op == kReshape) return reshape(x.node().operands[0].weakened(x.weak()), dims);
+  if (const Value stack = is_partitioned() ? stack_directly(x, dims) : Value(); stack.defined()) return stack;
   return emit(kReshape, {x}, {x.dtype(), dims}).weakened(x.weak());
 }
 
@@ -168,7 +186,7 @@ Value concatenate(const Values& parts, int64_t axis) {
     type.dims[axis] += part.size(axis);
   }
   if (parts.size() == 1) return parts[0];
-  return emit("stablehlo.concatenate", parts, std::move(type), fmt::format("dimension = {} : i64", axis));
+  return emit(kConcatenate, parts, std::move(type), fmt::format("dimension = {} : i64", axis));
 }
 
 Value reverse(Value x, const Dims& axes) {

@@ -87,7 +87,7 @@ Pool::Pool(const XLA_FFI_CallFrame& frame) : frame_(frame) {
 
 void Pool::run(int64_t count, const std::function<void(int64_t)>& task) const {
   using Held = std::shared_ptr<Job>;
-  const Held job(new Job{count, &task});
+  const Held job = std::make_shared<Job>(count, &task);
   for (int64_t helper = 1; helper < std::min(count, threads_); ++helper) {
     const auto help = [](void* held) { (*std::unique_ptr<Held>(static_cast<Held*>(held)))->work(); };
     XLA_FFI_ThreadPool_Schedule_Args args{XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, nullptr, frame_.ctx,

@@ -43,8 +43,7 @@ class Geometry {
               kernel_, x.dims(), padding_);
     }
     const Dims dims = join({x.size(0), weight.size(0)}, output_sizes(dims_from(x, 2)));
-    if (suits_kernel(x.dtype(), dims, weight.size(1)))
-      return with_kernel(Kernel::kConvolution, x, weight, dims);
+    if (suits_kernel(x, dims, weight.size(1))) return with_kernel(Kernel::kConvolution, x, weight, dims);
     const Window window{.strides = stride_, .low = padding_, .high = padding_, .dilations = dilation_};
     return from_channels_last(slide(to_channels_last(x), weight, window));
   }
@@ -64,8 +63,7 @@ class Geometry {
   }
 
   Value input_gradient(Value grad, Value weight, const Dims& input_sizes) const {
-    if (suits_kernel(grad.dtype(), grad.dims(), weight.size(1)) &&
-        output_sizes(input_sizes) == dims_from(grad, 2))
+    if (suits_kernel(grad, grad.dims(), weight.size(1)) && output_sizes(input_sizes) == dims_from(grad, 2))
       return with_kernel(Kernel::kInputGradient, grad, weight,
                          join({grad.size(0), weight.size(1) * groups_}, input_sizes));
     if (product(stride_) > 1 && product(dilation_) == 1 && groups_ == 1)
@@ -84,7 +82,7 @@ class Geometry {
 
   // The batch is what gets summed, so it plays the features' part, and the gradient plays the kernel's.
   Value weight_gradient(Value grad, Value x) const {
-    if (suits_kernel(grad.dtype(), grad.dims(), x.size(1) / groups_) &&
+    if (suits_kernel(grad, grad.dims(), x.size(1) / groups_) &&
         output_sizes(dims_from(x, 2)) == dims_from(grad, 2))
       return with_kernel(Kernel::kFilterGradient, grad, x,
                          join({grad.size(1), x.size(1) / groups_}, kernel_));
@@ -106,9 +104,9 @@ class Geometry {
     return sizes;
   }
 
-  bool suits_kernel(DType dtype, const Dims& output, int64_t channels_in_group) const {
+  bool suits_kernel(Value batch, const Dims& output, int64_t channels_in_group) const {
     constexpr int64_t kFewestMultiplications = int64_t{1} << 18;
-    return has_kernels() && dtype == DType::kFloat32 && rank() <= 3 &&
+    return has_kernels_for(batch) && batch.dtype() == DType::kFloat32 && rank() <= 3 &&
            product(output) * channels_in_group * product(kernel_) >= kFewestMultiplications;
   }
 

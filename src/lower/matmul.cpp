@@ -1,6 +1,7 @@
 // Products of matrices and vectors.
 #include "base/settings.h"
 #include "hlo/kernel.h"
+#include "hlo/splits.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -9,7 +10,8 @@ namespace {
 // Smaller matrices, and single columns, are faster in the loops that XLA makes.
 bool suits_matmul_kernel(Value x, Value y) {
   constexpr int64_t kFewestMultiplications = 4096, kShortestSide = 4;
-  return has_kernels() && widened(x.dtype()) == DType::kFloat32 && y.dtype() == x.dtype() && y.rank() >= 2 &&
+  const bool may_call = has_kernels() || split_axis(x) != kNotSplit || split_axis(y) != kNotSplit;
+  return may_call && widened(x.dtype()) == DType::kFloat32 && y.dtype() == x.dtype() && y.rank() >= 2 &&
          x.numel() > 0 && std::min(y.size(-2), y.size(-1)) >= kShortestSide &&
          x.size(-2) * y.size(-2) * y.size(-1) >= kFewestMultiplications;
 }
@@ -24,7 +26,8 @@ bool has_bfloat16_products() {
 
 // Narrow floats are multiplied as float32, unless the processor has something faster.
 Value with_matmul_kernel(Value x, Value y, Value bias) {
-  const DType dtype = x.dtype() == DType::kBFloat16 && has_bfloat16_products() ? x.dtype() : DType::kFloat32;
+  const DType dtype =
+      x.dtype() == DType::kBFloat16 && has_kernels() && has_bfloat16_products() ? x.dtype() : DType::kFloat32;
   const Type type{dtype, resized(x.dims(), x.rank() - 1, y.size(-1))};
   const Dims swapped = join(range(0, x.rank() - 2), {x.rank() - 1, x.rank() - 2});
   Values operands{x, y};

@@ -77,7 +77,8 @@ bool suits_row_kernel(Value rows) {
 }
 
 Value row_or(double number, Value parameter, Value rows) {
-  return parameter.defined() ? flatten(widen(parameter)) : full(number, {rows.dtype(), {rows.size(1)}});
+  return parameter.defined() ? reshape(widen(parameter), {rows.size(1)})
+                             : full(number, {rows.dtype(), {rows.size(1)}});
 }
 
 // The result, the means, and the reciprocals of the deviations.
@@ -97,8 +98,10 @@ Values normalize_rows(Value rows, Value weight, Value bias, double eps) {
 Values normalize_rows_backward(Value grad, Value rows, Value mean, Value rstd, Value weight) {
   if (suits_row_kernel(rows) && suits_row_kernel(grad)) {
     const Type parameter{rows.dtype(), {rows.size(1)}};
-    return call_kernel(Kernel::kLayerNormGradient, {grad, rows, mean, rstd, row_or(1, weight, rows)},
-                       {rows.type(), parameter, parameter});
+    return call_kernel(
+        Kernel::kLayerNormGradient,
+        {grad, rows, reshape(mean, {rows.size(0)}), reshape(rstd, {rows.size(0)}), row_or(1, weight, rows)},
+        {rows.type(), parameter, parameter});
   }
   const Value standard = standardized(rows, mean, rstd, {1}), scaled = affine(grad, weight, {}, {0});
   return {standardized_backward(scaled, standard, reduce_sum(scaled, {1}), reduce_sum(scaled * standard, {1}),
@@ -136,7 +139,7 @@ std::optional<Value> as_columns(Value x) {
 
 Moments channel_moments(Value x) {
   const std::optional<Value> columns = as_columns(x);
-  if (!columns) return moments(x, other_axes(x.rank(), {1}));
+  if (!columns || !has_kernels()) return moments(x, other_axes(x.rank(), {1}));
   const Values both =
       call_kernel(Kernel::kColumnMoments, {*columns}, std::vector(2, Type{x.dtype(), {x.size(1)}}));
   return {both[0], both[1]};

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
 #include <list>
@@ -21,10 +23,15 @@ constexpr size_t kHugePage = size_t{2} << 20;
 // Blocks start on a page, which lets `free` pass nearly all other pointers on at a glance.
 constexpr size_t kAlignment = 4096;
 
+// Longer than the time slice for which the thread that frees may lose its core.
+constexpr std::chrono::milliseconds kLongestWait{8};
+
 class BlockCache {
  public:
   void* allocate(size_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
+    if (const auto until = expected_until_; Clock::now() < until)
+      returned_.wait_until(lock, until, [&] { return by_size_.contains(bytes); });
     void* block = reuse(bytes);
     if (block == nullptr) block = allocate_fresh(bytes);
     if (block != nullptr) lent_[block] = bytes;
@@ -37,10 +44,18 @@ class BlockCache {
     const auto lent = lent_.extract(block);
     if (lent.empty()) return false;
     by_size_.emplace(lent.mapped(), idle_.insert(idle_.end(), {block, lent.mapped()}));
+    returned_.notify_all();
     return true;
   }
 
+  void expect_returns() {
+    const std::scoped_lock lock(mutex_);
+    expected_until_ = Clock::now() + kLongestWait;
+  }
+
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Block {
     void* start;
     size_t bytes;
@@ -72,6 +87,8 @@ class BlockCache {
   }
 
   std::mutex mutex_;
+  std::condition_variable returned_;
+  Clock::time_point expected_until_;
   std::map<void*, size_t> lent_;
   std::list<Block> idle_;
   std::multimap<size_t, std::list<Block>::iterator> by_size_;
@@ -94,6 +111,8 @@ void cached_free(void* block) {
 }
 
 }  // namespace
+
+void expect_freed_blocks() { cache().expect_returns(); }
 
 void cache_freed_blocks(const std::string& plugin_path) {
   void* const library = dlopen(plugin_path.c_str(), RTLD_NOW | RTLD_NOLOAD);

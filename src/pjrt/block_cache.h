@@ -15,4 +15,9 @@ namespace lazuli::pjrt {
 // process's memory beyond what the plugin has needed at once.
 void cache_freed_blocks(const std::string& plugin_path);
 
+// The plugin frees a program's memory just after it reports the program's end, so the next one would race it
+// for those blocks. After this call, the cache waits a moment for a block of the right size before it takes a
+// new one.
+void expect_freed_blocks();
+
 }  // namespace lazuli::pjrt

@@ -5,7 +5,8 @@
 #include <cstdlib>
 #include <string_view>
 
-extern "C" [[gnu::visibility("default")]] const PJRT_Api* GetPjrtApi() {  // NOLINT(readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const PJRT_Api*
+GetPjrtApi() {  // NOLINT(readability-identifier-naming)
   void* const real = dlopen(std::getenv("REAL_PLUGIN"), RTLD_NOW);
   static PJRT_Api api;
   api = *reinterpret_cast<const PJRT_Api* (*)()>(dlsym(real, "GetPjrtApi"))();

@@ -1,0 +1,39 @@
+// Guesses which values of `main` the partitioner will split along one axis over all the devices, as it does a
+// batch, so that each device can call a kernel on its own part. Shardy's choice is known only after
+// compiling. A wrong guess costs a resharding, and never changes a result.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "hlo/builder.h"
+#include "hlo/sharding.h"
+
+namespace lazuli::hlo {
+
+constexpr int64_t kNotSplit = -1;
+
+class Splits {
+ public:
+  Splits(const Builder& main, int64_t partitions) : main_(main), partitions_(partitions) {}
+
+  // For a parameter or an annotation that has just been added.
+  void note(Value x, const Sharding& sharding);
+
+  int64_t axis_of(Value x);
+
+ private:
+  int64_t known_axis(Value x) const;
+  int64_t follow(const Node& node, size_t result) const;
+  int64_t follow(const Node& node, const Dims& from, int64_t axis, const Dims& to) const;
+
+  const Builder& main_;
+  int64_t partitions_;
+  std::unordered_map<const Node*, int64_t> noted_;
+  std::vector<Dims> axes_;  // For each result of the nodes so far.
+};
+
+// The guess for a value of the program that is being built, or kNotSplit.
+int64_t split_axis(Value x);
+
+}  // namespace lazuli::hlo
