@@ -1,6 +1,5 @@
 """Times ordinary PyTorch code that would make a compiler's user wait, against the same code on the CPU."""
 
-import copy
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -25,26 +24,49 @@ def compiles() -> int:
     return met.counter_value("UncachedCompile") or 0
 
 
-def generation() -> None:
+def generator(way: str) -> Callable[[str | None], Any]:
+    """Greedy decoding with a kind of cache. `way` is eager, xla, or a backend of torch.compile."""
+    device = "xla" if way in ("xla", "openxla") else "cpu"
     model: Any = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    models, prompt = (
-        {"cpu": model, "xla": copy.deepcopy(model).to("xla")},
-        torch.tensor([[464, 3290, 318, 257]]),
-    )
+    model.to(device)
+    if way in ("inductor", "openxla"):
+        model.forward = torch.compile(model.forward, backend=way)
+    prompt = torch.tensor([[464, 3290, 318, 257]], device=device)
+    options = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "pad_token_id": 0}
+    return lambda cache: model.generate(prompt, cache_implementation=cache, **options).tolist()
 
-    def generate(device: str, cache: str | None) -> Any:
-        options = {"max_new_tokens": 64, "min_new_tokens": 64, "do_sample": False, "pad_token_id": 0}
-        return models[device].generate(prompt.to(device), cache_implementation=cache, **options).tolist()
 
-    generate("cpu", None)  # Or the CPU's first call would pay for reading the weights.
-    for cache in (None, "static"):
-        for call in range(1, 6):
-            before = compiles()
-            (eager, expected), (xla, tokens) = timed(generate, "cpu", cache), timed(generate, "xla", cache)
-            print(
-                f"generate, {cache or 'default'} cache, call {call}: {xla:.2f} s, {xla / eager:.2f}x eager, "
-                f"{compiles() - before} compiles, {'the same' if tokens == expected else 'OTHER'} tokens"
-            )
+def generation() -> None:
+    on_cpu, on_xla = generator("eager"), generator("xla")
+    on_cpu(None)  # Or the CPU's first call would pay for reading the weights.
+    for call in range(1, 6):
+        before = compiles()
+        (eager, expected), (xla, tokens) = timed(on_cpu, None), timed(on_xla, None)
+        print(
+            f"generate, default cache, call {call}: {xla:.2f} s, {xla / eager:.2f}x eager, "
+            f"{compiles() - before} compiles, {'the same' if tokens == expected else 'OTHER'} tokens"
+        )
+
+    ways = {
+        "eager": on_cpu,
+        "inductor": generator("inductor"),
+        "xla": on_xla,
+        "openxla": generator("openxla"),
+    }
+    times: dict[str, list[float]] = {way: [] for way in ways}
+    compiled = dict.fromkeys(ways, 0)
+    for way in [*ways] * 5:
+        before = compiles()
+        seconds, tokens = timed(ways[way], "static")
+        if tokens != expected:
+            raise AssertionError(f"{way} generates other tokens")
+        times[way].append(seconds)
+        compiled[way] += compiles() - before
+    for way, seconds_each in times.items():
+        print(
+            f"generate, static cache, {way}: {min(seconds_each):.2f} s, "
+            f"{min(seconds_each) / min(times['eager']):.2f}x eager, {compiled[way]} XLA compiles"
+        )
 
 
 def trainer(device: str, is_marked: bool, accumulation: int = 1) -> Callable[[Iterable[int]], None]:

@@ -1,4 +1,4 @@
-"""Measures the host's side: the cost of recording, how a flush scales, and whether memory stays flat."""
+"""Measures the host's side: the cost of recording, how a flush scales, and how memory grows."""
 
 import os
 import time
@@ -8,6 +8,7 @@ import torch
 from workloads import mlp
 
 import torch_xla
+import torch_xla.debug.metrics as met
 
 
 def recording_cost() -> None:
@@ -57,7 +58,24 @@ def memory_growth() -> None:
     print(f"after 5,000 more: {megabytes_after(5000):.1f} MB")
 
 
+def attention_memory() -> None:
+    def megabytes(length: int) -> float:
+        """What XLA allocates for the forward and backward pass together."""
+        arrays = [torch.randn(1, 8, length, 64).to("xla").requires_grad_() for _ in range(3)]
+        met.clear_all()
+        with torch_xla.step():
+            torch.nn.functional.scaled_dot_product_attention(
+                *arrays, is_causal=True
+            ).square().sum().backward()
+        _, allocated, _ = met.metric_data("ProgramMemory") or (0, 0.0, ())
+        return allocated / 2**20
+
+    short, long = megabytes(512), megabytes(4096)
+    print(f"attention over 4,096 positions: {long:.0f} MB, {long / short:.1f}x that over 512")
+
+
 if __name__ == "__main__":
+    attention_memory()
     recording_cost()
     flush_scaling()
     memory_growth()

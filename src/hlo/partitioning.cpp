@@ -66,8 +66,17 @@ bool is_partitioned() {
   return module != nullptr && module->partitions() > 1 && !module->is_for_reading();
 }
 
-Value keep_whole(Value x, const Dims& axes) {
+bool splits_evenly(int64_t size) { return !is_partitioned() || size % Module::current().partitions() == 0; }
+
+Value sharded_by_operands(Value x) {
   if (!is_partitioned() || Module::current().is_on_each_device) return x;
+  constexpr int kForward = 1;
+  return emit("sdy.propagation_barrier", {x}, x.type(),
+              fmt::format("allowed_direction = {} : i32", kForward));
+}
+
+Value keep_whole(Value x, const Dims& axes) {
+  if (axes.empty() || !is_partitioned() || Module::current().is_on_each_device) return x;
   std::vector<std::string_view> dims(x.rank(), "{?}");
   for (const int64_t axis : axes) dims[axis] = "{}";
   return emit("sdy.sharding_constraint", {x}, x.type(),

@@ -11,6 +11,12 @@ namespace lazuli::hlo {
 
 bool is_partitioned();
 
+// Whether an axis of this size has equal parts, however the partitioner splits it.
+bool splits_evenly(int64_t size);
+
+// Keeps the shardings of the users of x from reaching the operation that makes it.
+Value sharded_by_operands(Value x);
+
 // Keeps the partitioner from splitting these axes, and leaves it the others.
 Value keep_whole(Value x, const Dims& axes);
 

@@ -59,7 +59,11 @@ Value stack_directly(Value x, const Dims& dims) {
 Value full(Value element, const Type& type) { return broadcast_to(convert(element, type.dtype), type.dims); }
 
 Value iota(const Type& type, int64_t axis) {
-  return emit("stablehlo.iota", {}, type, fmt::format("iota_dimension = {} : i64", axis));
+  return {&Builder::current().add({.op = "stablehlo.iota",
+                                   .types = {type},
+                                   .attributes = fmt::format("iota_dimension = {} : i64", axis),
+                                   .axes = {axis}}),
+          0};
 }
 
 Value reshape(Value x, const Dims& dims) {
@@ -164,10 +168,14 @@ Value pad(Value x, Value element, const Dims& low, const Dims& high, Dims interi
     require(dims.back() >= 0, "padding the shape {} by {} and {} leaves a negative size", x.dims(), low,
             high);
   }
-  return emit(
-      "stablehlo.pad", {x, convert(element, x.dtype())}, {x.dtype(), std::move(dims)},
+  // The partitioner misplaces elements along an axis that is spread out or cropped.
+  Dims whole = range(0, x.rank());
+  std::erase_if(whole, [&](int64_t i) { return interior[i] == 0 && low[i] >= 0 && high[i] >= 0; });
+  const Value padded = emit(
+      "stablehlo.pad", {keep_whole(x, whole), convert(element, x.dtype())}, {x.dtype(), std::move(dims)},
       fmt::format("{}, {}, {}", array_attribute("edge_padding_low", low),
                   array_attribute("edge_padding_high", high), array_attribute("interior_padding", interior)));
+  return keep_whole(padded, whole);
 }
 
 Value pad_axis(Value x, Value element, int64_t axis, int64_t low, int64_t high, int64_t interior) {

@@ -77,12 +77,6 @@ std::string axis_labels(const ConvolutionAxes& axes, const char* batch, const ch
   return fmt::format("[{}]", fmt::join(labels, ", "));
 }
 
-Dims gathered_dims(Value x, Value indices, const Dims& axes) {
-  require(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(axes) && std::ranges::is_sorted(axes),
-          "{} indices of shape {} cannot address the dimensions {}", indices.dtype(), indices.dims(), axes);
-  return join(pick(indices.dims(), range(0, indices.rank() - 1)), pick(x.dims(), other_axes(x.rank(), axes)));
-}
-
 }  // namespace
 
 Values reduce(const Values& inputs, const Values& identities, Dims axes, const Body& body) {
@@ -146,13 +140,23 @@ Values reduce_window(const Values& inputs, const Values& identities, Window wind
     std::ranges::transform(values, values.begin(), from_channels_last);
     return values;
   }
-  return emit_reduction(
-      "stablehlo.reduce_window", inputs, identities, window_positions(inputs.at(0).dims(), window),
+  const Dims positions = window_positions(inputs.at(0).dims(), window);
+  // The partitioner fails on some splits of the windows.
+  Dims sliding = range(0, inputs[0].rank());
+  std::erase_if(sliding, [&](int64_t axis) {
+    return window.sizes[axis] == 1 && positions[axis] == inputs[0].size(axis);
+  });
+  const auto kept_whole = [&](Values values) {
+    for (Value& value : values) value = keep_whole(value, sliding);
+    return values;
+  };
+  return kept_whole(emit_reduction(
+      "stablehlo.reduce_window", kept_whole(inputs), identities, positions,
       fmt::format("{}, {}, {}, {}, {}", array_attribute("window_dimensions", window.sizes),
                   array_attribute("window_strides", window.strides),
                   array_attribute("base_dilations", window.input_dilations),
                   array_attribute("window_dilations", window.dilations), padding_attribute(window)),
-      body);
+      body));
 }
 
 Value reduce_window(Value x, Value identity, const Window& window, const Combiner& combine) {
@@ -168,13 +172,15 @@ Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes
   const auto free_dims = [](Value operand, const DotAxes& axes) {
     return pick(operand.dims(), other_axes(operand.rank(), join(axes.contracting, axes.batch)));
   };
-  return emit(
+  const Value product = emit(
       "stablehlo.dot_general", {x, y},
       {x.dtype(), join(join(pick(x.dims(), x_axes.batch), free_dims(x, x_axes)), free_dims(y, y_axes))},
       fmt::format("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {}, "
                   "rhs_batching_dimensions = {}, lhs_contracting_dimensions = {}, "
                   "rhs_contracting_dimensions = {}>, {}",
                   x_axes.batch, y_axes.batch, x_axes.contracting, y_axes.contracting, precision_attribute()));
+  // The partitioner loses parts of a product whose result is to be split otherwise than its operands.
+  return sharded_by_operands(product);
 }
 
 Value convolution(Value x, Value kernel, Convolution spec) {
@@ -189,9 +195,13 @@ Value convolution(Value x, Value kernel, Convolution spec) {
   const Dims in_order = join({x.size(spec.input.batch) / spec.batch_groups, kernel.size(spec.kernel.batch)},
                              window_positions(pick(x.dims(), spec.input.spatial), window));
   const Dims axes = join({spec.output.batch, spec.output.feature}, spec.output.spatial);
-  // The partitioner gives wrong results for some splits of the windows.
-  x = keep_whole(x, spec.input.spatial);
-  kernel = keep_whole(kernel, spec.kernel.spatial);
+  // The partitioner gives wrong results for some splits of the windows, and of groups.
+  const auto whole_axes = [&](const ConvolutionAxes& of, const Dims& of_groups) {
+    if (spec.batch_groups > 1) return range(0, x.rank());
+    return spec.feature_groups > 1 ? join(of.spatial, of_groups) : of.spatial;
+  };
+  x = keep_whole(x, whole_axes(spec.input, {spec.input.feature}));
+  kernel = keep_whole(kernel, whole_axes(spec.kernel, {spec.kernel.feature, spec.kernel.batch}));
   const Value result =
       emit("stablehlo.convolution", {x, kernel}, {x.dtype(), pick(in_order, inverse_permutation(axes))},
            fmt::format("dimension_numbers = #stablehlo.conv<{}x{}->{}>, {}, {}, {}, {}, "
@@ -201,46 +211,7 @@ Value convolution(Value x, Value kernel, Convolution spec) {
                        padding_attribute(window), array_attribute("lhs_dilation", window.input_dilations),
                        array_attribute("rhs_dilation", window.dilations), spec.feature_groups,
                        spec.batch_groups, precision_attribute()));
-  return keep_whole(result, spec.output.spatial);
-}
-
-Value gather(Value x, Value indices, const Dims& axes) {
-  const Type type{x.dtype(), gathered_dims(x, indices, axes)};
-  if (x.numel() == 0 || type.numel() == 0) return full(0, type);
-  Dims slice_sizes = x.dims();
-  for (const int64_t axis : axes) slice_sizes[axis] = 1;
-  const int64_t batch_rank = indices.rank() - 1;
-  return emit(
-      "stablehlo.gather", {x, indices}, type,
-      fmt::format("dimension_numbers = #stablehlo.gather<offset_dims = {}, collapsed_slice_dims = {}, "
-                  "start_index_map = {}, index_vector_dim = {}>, {}",
-                  range(batch_rank, type.rank()), axes, axes, batch_rank,
-                  array_attribute("slice_sizes", slice_sizes)));
-}
-
-Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
-  updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
-  if (x.numel() == 0 || updates.numel() == 0) return x;
-  // The partitioner pads indices with an int32, and aborts if they are of another type.
-  if (constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
-      is_partitioned() && indices.dtype() != DType::kInt32) {
-    require(std::ranges::max(join({0}, pick(x.dims(), axes))) <= kLargest, ErrorKind::kNotImplemented,
-            "under SPMD, an indexed write can reach {} positions along one dimension, but the shape is {}",
-            kLargest, x.dims());
-    indices = convert(maximum(minimum(convert(indices, DType::kInt64), kLargest), -1), DType::kInt32);
-  }
-  const int64_t batch_rank = indices.rank() - 1;
-  return {
-      &Builder::current().add({.op = "stablehlo.scatter",
-                               .operands = {x, indices, updates},
-                               .types = {x.type()},
-                               .attributes = fmt::format(
-                                   "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {}, "
-                                   "inserted_window_dims = {}, scatter_dims_to_operand_dims = {}, "
-                                   "index_vector_dim = {}>",
-                                   range(batch_rank, updates.rank()), axes, axes, batch_rank),
-                               .regions = {region({x.dtype(), x.dtype()}, body_of(combine))}}),
-      0};
+  return keep_whole(result, whole_axes(spec.output, {spec.output.feature}));
 }
 
 Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before) {

@@ -7,6 +7,7 @@
 #include <array>
 #include <limits>
 #include <memory>
+#include <utility>
 
 #include "kernels/routines.h"
 
@@ -88,19 +89,52 @@ LAZULI_VECTORIZED void pack(Matrix from, int64_t rows, int64_t columns, float* _
   }
 }
 
+// Adds kLines rows of y, or the products with kLines of its columns. Memory is faster with several streams.
+template <int kLines>
+[[gnu::always_inline]] inline void add_lines(const float* x, Matrix y, int64_t length,
+                                             float* __restrict result) {
+  if (y.is_transposed) {
+    constexpr int kLanes = 16;
+    std::array<std::array<float, kLanes>, kLines> sums{};
+    int64_t k = 0;
+    for (; k + kLanes <= length; k += kLanes) {
+#pragma GCC unroll 8
+      for (int line = 0; line < kLines; ++line) {
+        __builtin_prefetch(y.at(k, line + kLines), 0, 2);
+#pragma omp simd
+        for (int lane = 0; lane < kLanes; ++lane)
+          sums[line][lane] += x[k + lane] * y.data[line * y.stride + k + lane];
+      }
+    }
+    for (int line = 0; line < kLines; ++line) {
+      float sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int lane = 0; lane < kLanes; ++lane) sum += sums[line][lane];
+      for (int64_t rest = k; rest < length; ++rest) sum += x[rest] * *y.at(rest, line);
+      result[line] += sum;
+    }
+    return;
+  }
+#pragma omp simd
+  for (int64_t j = 0; j < length; ++j) {
+    float sum = 0;
+#pragma GCC unroll 8
+    for (int line = 0; line < kLines; ++line) sum += x[line] * y.data[line * y.stride + j];
+    result[j] += sum;
+  }
+}
+
 // result += x y, where x is one row.
 LAZULI_VECTORIZED void add_row_product(const float* x, Matrix y, int64_t depth, int64_t columns,
                                        float* __restrict result) {
-  for (int64_t j = 0; j < columns && y.is_transposed; ++j) {
-    const float* const column = y.at(0, j);
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t k = 0; k < depth; ++k) sum += x[k] * column[k];
-    result[j] += sum;
-  }
-  for (int64_t k = 0; k < depth && !y.is_transposed; ++k) {
-    const float* const row = y.at(k, 0);
-    for (int64_t j = 0; j < columns; ++j) result[j] += x[k] * row[j];
+  constexpr int kLines = 8;
+  const auto [lines, length] = y.is_transposed ? std::pair(columns, depth) : std::pair(depth, columns);
+  for (int64_t done = 0, count = 0; done < lines; done += count) {
+    count = lines - done >= kLines ? kLines : 1;
+    const Matrix next{y.data + done * y.stride, y.stride, y.is_transposed};
+    const float* const factors = y.is_transposed ? x : x + done;
+    float* const sums = y.is_transposed ? result + done : result;
+    count == 1 ? add_lines<1>(factors, next, length, sums) : add_lines<kLines>(factors, next, length, sums);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "hlo/channels_last.h"
 #include "hlo/kernel.h"
+#include "hlo/partitioning.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -86,6 +87,7 @@ class Geometry {
         output_sizes(dims_from(x, 2)) == dims_from(grad, 2))
       return with_kernel(Kernel::kFilterGradient, grad, x,
                          join({grad.size(1), x.size(1) / groups_}, kernel_));
+    if (groups_ > 1 && is_partitioned()) return weight_gradient_by_products(grad, x);
     Window window{.strides = dilation_, .low = padding_, .dilations = stride_};
     for (int64_t i = 0; i < rank(); ++i) {
       window.high.push_back(reach(i) - 1 + span(grad, i) - x.size(2 + i) - padding_[i]);
@@ -97,6 +99,29 @@ class Geometry {
 
  private:
   int64_t rank() const { return std::ssize(spatial_); }
+
+  // One product for each place in the kernel. Given groups, the partitioner would sum the convolution over
+  // all the devices, also those that hold the same part of the batch.
+  Value weight_gradient_by_products(Value grad, Value x) const {
+    const auto in_groups = [&](Value y) {
+      return reshape(y, join({y.size(0), groups_, y.size(1) / groups_}, dims_from(y, 2)));
+    };
+    Dims high;
+    for (int64_t i = 0; i < rank(); ++i)
+      high.push_back(std::max<int64_t>(reach(i) - 1 + span(grad, i) - x.size(2 + i) - padding_[i], 0));
+    const Value padded = pad(x, 0, join({0, 0}, padding_), join({0, 0}, high));
+    const DotAxes axes{join({0}, range(3, rank() + 3)), {1}};
+    Values places;
+    for (int64_t place = 0; place < product(kernel_); ++place) {
+      Value seen = padded;
+      for (int64_t i = rank() - 1, rest = place; i >= 0; rest /= kernel_[i--]) {
+        const int64_t start = rest % kernel_[i] * dilation_[i];
+        seen = slice_axis(seen, 2 + i, start, start + span(grad, i), stride_[i]);
+      }
+      places.push_back(unsqueeze(dot_general(in_groups(grad), in_groups(seen), axes, axes), 3));
+    }
+    return reshape(concatenate(places, 3), join({grad.size(1), x.size(1) / groups_}, kernel_));
+  }
 
   Dims output_sizes(Dims sizes) const {
     for (int64_t i = 0; i < rank(); ++i)

@@ -1,6 +1,8 @@
 // Fourier transforms, one dimension at a time.
 #include <cmath>
 
+#include "hlo/barrier.h"
+#include "hlo/partitioning.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -17,7 +19,11 @@ Value transform(std::string_view kind, Value x, int64_t axis, int64_t length) {
   if (x.numel() == 0) return move_axis(full(0, type), last, axis);
   const std::string attributes =
       fmt::format("fft_type = #stablehlo<fft_type {}>, {}", kind, array_attribute("fft_length", {length}));
-  return move_axis(emit("stablehlo.fft", {x}, type, attributes), last, axis);
+  // XLA fails on a transform that is split, and on one that reads the result of an all-gather as that lies.
+  const Dims all = range(0, x.rank());
+  if (is_partitioned())
+    x = keep_whole(reshape(behind_barrier({keep_whole(flatten(x), {0})})[0], x.dims()), all);
+  return move_axis(keep_whole(emit("stablehlo.fft", {x}, type, attributes), all), last, axis);
 }
 
 Value transform_all(Value x, std::span<const int64_t> axes, bool forward) {

@@ -59,7 +59,7 @@ FALLBACKS = _names(" ".join(_FALLBACKS_BY_REASON.values()))
 _FAILURES = [
     (
         "XLA has no complex32",
-        "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64 gradients degenerate extremes",
+        "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64 gradients sharded sharded_gradients degenerate extremes",
         "chalf",
     ),
     ("XLA has no complex32", "float16", "complex view_as_complex"),

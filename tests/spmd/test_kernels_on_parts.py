@@ -34,7 +34,9 @@ def check(kernel, function, inputs, axes):
         assert_close(got, wanted, rtol=0, atol=2e-6 * wanted.abs().max().item())
 
 
-@pytest.mark.parametrize("axes", [(0, None, None), (0, 0, 0), (1, 1, None), (None, 1, 0), (None, 0, None), (1, 0, 0)])
+@pytest.mark.parametrize(
+    "axes", [(0, None, None), (0, 0, 0), (1, 1, None), (None, 1, 0), (None, 0, None), (1, 0, 0)]
+)
 @on_devices()
 def test_a_linear_layer_split_any_way(axes):
     check("matmul", F.linear, [torch.randn(24, 40), torch.randn(72, 40), torch.randn(72)], axes)
@@ -76,8 +78,7 @@ def test_a_data_parallel_step_calls_kernels_and_exchanges_no_activations(build, 
     model = xs.to_placeholders(copy.deepcopy(plain))
     inputs = [split(each, 0) for each in batch]
     collectives = xs.plan_step(lambda: model(*inputs).backward(), model).collectives
-    assert "all-to-all" not in collectives
-    assert collectives.get("all-gather", (0, 0))[1] <= 2 * batch[1].nbytes  # Only where the labels point.
+    assert list(collectives) == ["all-reduce"]
 
     model = copy.deepcopy(plain).to("xla")
     model(*inputs).backward()

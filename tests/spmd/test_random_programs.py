@@ -34,6 +34,11 @@ OPERATIONS = {
     "sort": lambda x, y: (x + torch.arange(x.shape[1], device=x.device) * 0.37).sort(1).values + y,
     "embedding": lambda x, y: functional.embedding(torch.arange(len(x), device=x.device) // 2, x) + y,
     "index_add": lambda x, y: x.index_add(1, torch.arange(x.shape[1], device=x.device) % 2, y),
+    "gather": lambda x, y: x.gather(1, (y * 7.3).long() % x.shape[1]) + y,
+    "scatter_add": lambda x, y: x.scatter_add(0, (y * 7.3).long() % len(x), y),
+    "cross_entropy": lambda x, y: y + functional.cross_entropy(x, y.argmax(1), reduction="none")[:, None],
+    "max_pool": lambda x, y: functional.max_pool2d((x + y.cumsum(0).sin())[None], 3, 1, 1)[0],
+    "stack": lambda x, y: torch.stack([x, y.sin()]).prod(0),
     "convolution": lambda x, y: functional.conv2d(x[None, None], y[None, None, :3, :3], padding=1)[0, 0] / 3,
     "write_through_view": write_through_view,
 }

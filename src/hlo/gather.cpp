@@ -1,0 +1,112 @@
+// Reads and writes at coordinates. They are declared in structured.h.
+#include <algorithm>
+#include <limits>
+
+#include "hlo/elementwise.h"
+#include "hlo/partitioning.h"
+#include "hlo/shape.h"
+#include "hlo/structured.h"
+
+namespace lazuli::hlo {
+namespace {
+
+Dims gathered_dims(Value x, Value indices, const Dims& axes) {
+  require(is_integer(indices.dtype()) && indices.size(-1) == std::ssize(axes) && std::ranges::is_sorted(axes),
+          "{} indices of shape {} cannot address the dimensions {}", indices.dtype(), indices.dims(), axes);
+  return join(pick(indices.dims(), range(0, indices.rank() - 1)), pick(x.dims(), other_axes(x.rank(), axes)));
+}
+
+// The partitioner gives wrong results for some splits of an axis that is indexed, so those are kept whole.
+// But an axis whose coordinate merely counts along it, such as the batch, is paired with that axis of the
+// indices instead, and can be split.
+struct Addressing {
+  Addressing(Value x, Value coordinates, const Dims& axes) : indices(coordinates), indexed(axes) {
+    const Values& columns = coordinates.node().operands;
+    if (!is_partitioned() || coordinates.node().op != "stablehlo.concatenate" ||
+        columns.size() != axes.size() || columns[0].size(-1) != 1)
+      return;
+    Values others;
+    indexed.clear();
+    for (size_t i = 0; i < axes.size(); ++i) {
+      const Node& column = columns[i].node();
+      const bool counts = column.op == "stablehlo.iota" && column.axes[0] < coordinates.rank() - 1 &&
+                          columns[i].size(column.axes[0]) == x.size(axes[i]) &&
+                          std::ranges::count(paired_with, column.axes[0]) == 0;
+      if (counts && paired.size() + 1 < axes.size()) {
+        paired.push_back(axes[i]);
+        paired_with.push_back(column.axes[0]);
+      } else {
+        indexed.push_back(axes[i]);
+        others.push_back(columns[i]);
+      }
+    }
+    indices = concatenate(others, coordinates.rank() - 1);
+  }
+
+  Value indices;
+  Dims indexed, paired;  // Axes of x.
+  Dims paired_with;      // Axes of the indices.
+};
+
+// The partitioner pads a scatter's indices with an int32, and aborts if they are of another type.
+Value narrowed(Value indices, const Dims& sizes) {
+  constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
+  if (!is_partitioned() || indices.dtype() == DType::kInt32) return indices;
+  require(std::ranges::max(join({0}, sizes)) <= kLargest, ErrorKind::kNotImplemented,
+          "under SPMD, an indexed write can reach {} positions along one dimension, but the sizes are {}",
+          kLargest, sizes);
+  return convert(maximum(minimum(convert(indices, DType::kInt64), kLargest), -1), DType::kInt32);
+}
+
+}  // namespace
+
+Value gather(Value x, Value indices, const Dims& axes) {
+  const Type type{x.dtype(), gathered_dims(x, indices, axes)};
+  if (x.numel() == 0 || type.numel() == 0) return full(0, type);
+  Dims slice_sizes = x.dims();
+  for (const int64_t axis : axes) slice_sizes[axis] = 1;
+  const int64_t batch_rank = indices.rank() - 1;
+  const Addressing at(x, indices, axes);
+  const std::string pairs =
+      at.paired.empty() ? ""
+                        : fmt::format("operand_batching_dims = {}, start_indices_batching_dims = {}, ",
+                                      at.paired, at.paired_with);
+  return emit(
+      "stablehlo.gather", {keep_whole(x, at.indexed), at.indices}, type,
+      fmt::format("dimension_numbers = #stablehlo.gather<offset_dims = {0}, collapsed_slice_dims = {1}, {2}"
+                  "start_index_map = {1}, index_vector_dim = {3}>, {4}",
+                  range(batch_rank, type.rank()), at.indexed, pairs, batch_rank,
+                  array_attribute("slice_sizes", slice_sizes)));
+}
+
+Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
+  updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
+  if (x.numel() == 0 || updates.numel() == 0) return x;
+  const int64_t batch_rank = indices.rank() - 1;
+  const Addressing at(x, indices, axes);
+  const std::string pairs =
+      at.paired.empty() ? ""
+                        : fmt::format("input_batching_dims = {}, scatter_indices_batching_dims = {}, ",
+                                      at.paired, at.paired_with);
+  // If the updates are split, the partitioner may write its padding too, or count x more than once. Neither
+  // can happen to the gradient of an embedding, which is the one that matters.
+  const bool starts_from_zeros = x.node().op == "stablehlo.broadcast_in_dim" && x.node().operands[0].is(0);
+  Dims whole = other_axes(batch_rank, at.paired_with);
+  if (starts_from_zeros && at.paired.empty())
+    std::erase_if(whole, [&](int64_t axis) { return splits_evenly(indices.size(axis)); });
+  const Node& node = Builder::current().add(
+      {.op = "stablehlo.scatter",
+       .operands = {keep_whole(x, at.indexed),
+                    keep_whole(narrowed(at.indices, pick(x.dims(), at.indexed)), whole),
+                    keep_whole(updates, whole)},
+       .types = {x.type()},
+       .attributes = fmt::format("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {0}, "
+                                 "inserted_window_dims = {1}, {2}scatter_dims_to_operand_dims = {1}, "
+                                 "index_vector_dim = {3}>",
+                                 range(batch_rank, updates.rank()), at.indexed, pairs, batch_rank),
+       .regions = {region({x.dtype(), x.dtype()},
+                          [&](const Values& pair) { return Values{combine(pair[0], pair[1])}; })}});
+  return keep_whole(Value(&node, 0), at.indexed);
+}
+
+}  // namespace lazuli::hlo
