@@ -147,7 +147,10 @@ def _open_gloo(shared: Store, rank: int, size: int, address: str | None) -> dist
     else:
         options._devices = [gloo.create_device(hostname=address or _address_toward_master())]
     options._timeout, options._threads = timeout(), 1
-    return gloo(shared, rank, size, options)
+    group = gloo(shared, rank, size, options)
+    # Otherwise a rank with little to do may exit while a peer is still connecting to it, which fails the peer.
+    group.barrier().wait()
+    return group
 
 
 def _address_toward_master() -> str:
