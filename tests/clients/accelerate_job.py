@@ -1,7 +1,6 @@
 """What each rank of an Accelerate job checks, however it was launched. It leaves a file if all is well."""
 
 import copy
-import functools
 import os
 from pathlib import Path
 from unittest import mock
@@ -11,7 +10,7 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.test_utils.scripts import test_ops, test_script, test_sync
-from accelerate.utils import is_bf16_available, set_seed
+from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_xla.core.xla_model as xm
@@ -142,8 +141,9 @@ def packaged_script_checks():
             training_check(use_seedable_sampler)
 
     changes = {"gather_object": gather_object, "training_check": seedable_training_check}
-    # On a TPU it asks for weights in bfloat16, which the script would compare with float32 ones to 1e-6.
-    changes["is_bf16_available"] = functools.partial(is_bf16_available, ignore_tpu=True)
+    if xr.device_type() == "TPU":
+        # It refuses fp16 there, and asks for weights in bfloat16, which the script would compare with float32 to 1e-6.
+        changes |= {"is_bf16_available": lambda: False, "is_fp16_available": lambda: False}
     if xr.world_size() > 2:  # This check deals out two rows, and expects every process to get one.
         changes["test_split_between_processes_tensor"] = mock.Mock()
     with mock.patch.multiple(test_script, **changes):

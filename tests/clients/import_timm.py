@@ -1,14 +1,17 @@
 """Import this before timm, Transformers or Lightning wherever torchvision is on the path.
 
-torchvision's wheel is built for CUDA. Beside the CPU build of PyTorch its library does not load, and it then imports
-only if two of that library's schemas exist.
+torchvision's library loads only beside one build of PyTorch. Beside any other, torchvision imports only if two of that
+library's schemas exist.
 """
 
-import importlib.metadata
+import importlib.util
+from pathlib import Path
 
 import torch
 
-if "+" not in importlib.metadata.version("torchvision") and torch.version.cuda is None:
+try:
+    torch.ops.load_library(next(Path(importlib.util.find_spec("torchvision").origin).parent.glob("_C*.so")))
+except OSError:
     for name in "nms", "qnms":
         torch.library.define(
             f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"

@@ -1,5 +1,7 @@
 """Every known way in which an OpInfo entry differs from the CPU, with the reason."""
 
+import torch
+
 
 def _names(text):
     return set(text.split())
@@ -28,7 +30,7 @@ _FALLBACKS_BY_REASON = {
         linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex
         linalg.ldl_solve linalg.lstsq linalg.lstsq.grad_oriented linalg.lu linalg.lu_factor
         linalg.lu_factor_ex linalg.lu_solve linalg.matrix_norm linalg.matrix_power linalg.matrix_rank
-        linalg.matrix_rank.hermitian linalg.norm linalg.pinv
+        linalg.matrix_rank.hermitian linalg.matrix_sqrth linalg.norm linalg.pinv
         linalg.pinv.hermitian linalg.pinv.singular linalg.qr linalg.slogdet linalg.solve linalg.solve_ex
         linalg.solve_triangular linalg.svd linalg.svdvals linalg.tensorinv linalg.tensorsolve
     """,
@@ -54,12 +56,15 @@ _FALLBACKS_BY_REASON = {
     """,
 }
 FALLBACKS = _names(" ".join(_FALLBACKS_BY_REASON.values()))
+if torch.__version__ >= "2.14":  # It composes this one without a mask.
+    FALLBACKS.remove("combinations")
 
 # The reason, the checks that fail for it, and the entries. One that passes is a failure.
 _FAILURES = [
     (
         "XLA has no complex32",
-        "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64 gradients sharded sharded_gradients degenerate extremes",
+        "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64 gradients degenerate extremes "
+        "sharded sharded_gradients",
         "chalf",
     ),
     ("XLA has no complex32", "float16", "complex view_as_complex"),

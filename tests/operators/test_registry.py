@@ -104,6 +104,7 @@ def test_autocast_does_not_reach_into_a_decomposition():
     assert_same_as_cpu(multiply, torch.randn(2, 3, 3))
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the page lists the operators of 2.13")
 def test_the_operators_page_is_current():
     generator = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "generate_operators.py"))
     assert generator["PAGE"].read_text() == generator["current_page"](), "run docs/generate_operators.py"

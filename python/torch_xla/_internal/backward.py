@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_leaves
 
 from torch_xla import _XLAC
-from torch_xla._internal import unmarked_steps
+from torch_xla._internal import torch_versions, unmarked_steps
 from torch_xla._internal.patching import wrap
 
 
@@ -27,7 +27,7 @@ def install() -> None:
     wrap(torch.autograd.graph, "_engine_run_backward", _run_on_this_thread)
     wrap(torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward)
     wrap(torch.utils.checkpoint.CheckpointFunction, "backward", _reentrant_backward)
-    wrap(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", _non_reentrant_checkpoint)
+    wrap(torch.utils.checkpoint, torch_versions.CHECKPOINT_START, _non_reentrant_checkpoint)
     wrap(torch.utils.checkpoint.DefaultDeviceType, "get_device_type", _default_device_type)
 
 

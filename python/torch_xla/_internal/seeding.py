@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_xla._internal import device_module
+from torch_xla._internal import device_module, torch_versions
 from torch_xla._internal.patching import wrap
 
 
@@ -36,5 +36,4 @@ def _fork_xla_by_default(
         # Counting the devices would start the runtime.
         started = device_module.is_initialized()
         devices = range(device_module.device_count()) if started else [device_module.current_device()]
-    # Before 2.13, None does not stand for the default.
-    return fork_rng(devices, enabled, _caller, _devices_kw, *([device_type] if device_type else []))
+    return fork_rng(devices, enabled, _caller, _devices_kw, device_type or torch_versions.FORK_RNG_DEFAULT)

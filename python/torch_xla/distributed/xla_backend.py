@@ -77,6 +77,11 @@ class ProcessGroupXla(dist.ProcessGroup):
         self._name = self._description = ""
 
     # A group that is made in Python has no C++ backend to keep these.
+    supports_coalescing = supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type == "xla" else super()._get_backend(device)
+
     def getBackendName(self) -> str:
         return "xla"
 
