@@ -1,4 +1,9 @@
-find_package(GTest REQUIRED)
+# Not REQUIRED: the option stays in the build folder, and must not break the extension's build.
+find_package(GTest)
+if(NOT GTest_FOUND)
+  add_custom_target(cpp_tests COMMAND echo "The C++ tests need GoogleTest: install libgtest-dev" COMMAND false)
+  return()
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS "*.cpp")
 add_executable(cpp_tests ${sources})
