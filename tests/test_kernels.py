@@ -133,10 +133,54 @@ def test_a_product_spreads_nan_and_infinity():
 def test_convolutions(function, image, filter, options):
     check(
         "convolution input_gradient filter_gradient",
-        lambda x, w: function(x, w, **options),
+        lambda x, w, bias: function(x, w, bias, **options),
         torch.randn(image),
         torch.randn(filter),
+        torch.randn(filter[1 if function is F.conv_transpose2d else 0]),
     )
+
+
+def check_in_bfloat16(kernels, function, *inputs):
+    """The result and each gradient are the exact ones, rounded once."""
+    inputs = [x.bfloat16() for x in inputs]
+    weights = torch.randn(function(*inputs).shape).bfloat16()
+
+    def run(weights, *inputs):
+        result = function(*(x.requires_grad_() for x in inputs))
+        return [result.detach(), *torch.autograd.grad(result, inputs, weights)]
+
+    exact = run(*(x.double() for x in (weights, *inputs)))
+    for results in both_ways(lambda: run(*to_device([weights, *inputs])), kernels.split()):
+        for actual, expected in zip(results, exact, strict=True):
+            assert actual.dtype == torch.bfloat16
+            size = expected.abs().max().item()
+            torch.testing.assert_close(actual.double(), expected, rtol=2**-8, atol=1e-5 * size)
+
+
+@pytest.mark.parametrize(
+    ("function", "image", "filter", "options"),
+    [
+        (F.conv2d, (3, 5, 19, 23), (37, 5, 3, 3), {"padding": 1}),
+        (F.conv2d, (1, 16, 20, 21), (70, 16, 3, 2), {"stride": (2, 3)}),
+        (F.conv2d, (5, 24, 13, 13), (24, 1, 7, 7), {"groups": 24, "padding": 3}),
+        (F.conv1d, (3, 9, 301), (11, 9, 10), {"stride": 3}),
+        (F.conv_transpose2d, (3, 16, 11, 11), (16, 9, 3, 3), {"stride": 2}),
+    ],
+)
+def test_convolutions_in_bfloat16_round_once(function, image, filter, options):
+    check_in_bfloat16(
+        "convolution input_gradient filter_gradient",
+        lambda x, w, bias: function(x, w, bias, **options),
+        torch.randn(image),
+        torch.randn(filter),
+        torch.randn(filter[1 if function is F.conv_transpose2d else 0]),
+    )
+
+
+def test_a_float32_convolution_of_widened_operands_is_not_rounded():
+    x, weight = torch.randn(3, 5, 19, 23).bfloat16(), torch.randn(17, 5, 3, 3).bfloat16()
+    for result in both_ways(lambda: F.conv2d(x.to("xla").float(), weight.to("xla").float()), ["convolution"]):
+        torch.testing.assert_close(result, F.conv2d(x.float(), weight.float()))
 
 
 def hiding_one_row(shape):
@@ -227,6 +271,25 @@ def test_batch_norm(shape):
         return F.batch_norm(x, None, None, weight, bias, training=True)
 
     check("column_moments column_sums", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
+
+
+def test_column_statistics_of_bfloat16_are_those_of_its_float32_copy():
+    x, gradient = (torch.randn(2, 3000, 33) + 3).bfloat16()
+
+    def statistics(x, gradient):
+        weight = torch.ones(33, device=x.device, requires_grad=True)
+        y, mean, inverse_deviation = torch.native_batch_norm(x, weight, None, None, None, True, 0.1, 1e-5)
+        return (
+            mean,
+            inverse_deviation,
+            x.sum(0, dtype=torch.float32),
+            *torch.autograd.grad(y, weight, gradient),
+        )
+
+    kernels = ["column_moments", "column_sums"]
+    narrow, _ = both_ways(lambda: statistics(*to_device((x, gradient))), kernels)
+    wide, _ = both_ways(lambda: statistics(*to_device((x.float(), gradient.float()))), kernels)
+    torch.testing.assert_close(narrow, wide)
 
 
 def test_a_long_column_loses_no_digits():

@@ -67,6 +67,9 @@ Value convert(Value x, DType dtype) {
   if (x.dtype() == dtype) return x.weakened(false);
   if (const auto& known = x.node().constant; known && x.weak()) return constant(*known, dtype);
   if (dtype == DType::kBool) return x.weakened(false) != 0;
+  if (x.node().op == "stablehlo.convert" && x.dtype() == widened(dtype) &&
+      x.node().operands[0].dtype() == dtype)
+    return x.node().operands[0].weakened(false);
   if (is_complex(x.dtype()) && !is_complex(dtype)) return convert(real(x), dtype);
   if (is_complex(dtype) && !is_complex(x.dtype())) {
     return make_complex(convert(x, real_dtype(dtype)), constant(int64_t{0}, real_dtype(dtype)));

@@ -1,8 +1,10 @@
 #include "hlo/kernel.h"
 
+#include "base/settings.h"
 #include "hlo/kernel_parts.h"
 #include "hlo/module.h"
 #include "hlo/printer.h"
+#include "hlo/shape.h"
 #include "hlo/splits.h"
 
 namespace lazuli::hlo {
@@ -31,6 +33,23 @@ bool has_kernels_for(Value x) { return has_kernels() || split_axis(x) == 0; }
 
 bool suits_kernel(Value x) {
   return x.dtype() == DType::kFloat32 && x.numel() >= kFewestKernelElements && has_kernels_for(x);
+}
+
+DType product_dtype(DType dtype) {
+  const std::string setting = settings::text("LAZULI_NATIVE_BF16").value_or("");
+  bool is_native = setting == "1";
+#ifdef __x86_64__
+  if (setting.empty()) is_native = __builtin_cpu_supports("avx512bf16") != 0;
+#endif
+  return dtype == DType::kBFloat16 && is_native && has_kernels() ? dtype : widened(dtype);
+}
+
+Value unwidened(Value x) {
+  const Node& node = x.node();
+  if (node.op == "stablehlo.convert" && node.operands[0].dtype() == DType::kBFloat16) return node.operands[0];
+  if (node.op != "stablehlo.reshape") return x;
+  const Value source = unwidened(node.operands[0]);
+  return source.dtype() == x.dtype() ? x : reshape(source, x.dims());
 }
 
 std::string foreign_call_attributes(std::string_view target, const Dims& numbers, const Values& operands,

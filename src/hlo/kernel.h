@@ -16,8 +16,8 @@ enum class Kernel : uint8_t {
   // swapped. They may all be bfloat16.
   kMatmul,
   // Images and filters have their channels last. Numbers: the groups, then the strides, padding and
-  // dilations.
-  kConvolution,     // x, filter -> y
+  // dilations. With one group, they may all be bfloat16.
+  kConvolution,     // x, filter and maybe a bias -> y
   kInputGradient,   // gradient, filter -> x's
   kFilterGradient,  // gradient, x -> the filter's
   // The first operand is the scale, and a mask may come last. Numbers: whether it is causal, and then for
@@ -29,7 +29,7 @@ enum class Kernel : uint8_t {
   kLayerNorm,          // x, weight, bias, epsilon -> y, mean, 1 / deviation
   kLayerNormGradient,  // gradient, x, mean, 1 / deviation, weight -> x's, the weight's, the bias's
   kSoftmax,            // Numbers: whether to give the logarithm.
-  // Over the columns of a matrix.
+  // Over the columns of a matrix, which may be bfloat16.
   kColumnSums,     // x -> its sums; or x, y, center -> those, and the sums of x * (y - center)
   kColumnMoments,  // x -> mean, variance
   // The parameters, means and squares, which it updates in place; the gradients; and the two tables of
@@ -60,6 +60,12 @@ bool has_kernels_for(Value x);
 
 // Whether that holds, and x is float32 and large enough.
 bool suits_kernel(Value x);
+
+// What a kernel multiplies arrays of this dtype in: bfloat16 where the processor has instructions for it.
+DType product_dtype(DType dtype);
+
+// What x was widened from, if that is bfloat16, and else x. A kernel that reads both then needs no wide copy.
+Value unwidened(Value x);
 
 // The first `in_place` results take the memory of the operands at their positions.
 Values call_kernel(Kernel kernel, const Values& operands, const std::vector<Type>& results,

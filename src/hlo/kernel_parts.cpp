@@ -43,7 +43,7 @@ Division division_of(Kernel kernel, const Values& operands, size_t result_count,
       return of_product(operands, numbers);
     case Kernel::kConvolution:
     case Kernel::kInputGradient:
-      return {{0, kWhole}, {0}};
+      return {{0, kWhole, kWhole}, {0}};
     case Kernel::kFilterGradient:
       return {{0, 0}, {kSummed}};
     case Kernel::kAttention:

@@ -63,7 +63,8 @@ Value reduce_sum(Value x, const Dims& axes) {
   }
   const Dims kept = pick(x.dims(), other_axes(x.rank(), sorted));
   if (suits_kernel(x) && sorted == range(0, std::ssize(sorted)) && product(kept) >= kNarrowestColumns)
-    return call_kernel(Kernel::kColumnSums, {reshape(x, {x.numel() / product(kept), product(kept)})},
+    return call_kernel(Kernel::kColumnSums,
+                       {unwidened(reshape(x, {x.numel() / product(kept), product(kept)}))},
                        {{x.dtype(), kept}})[0];
   return sum_in_stages(x, sorted, 0.0);
 }

@@ -13,6 +13,7 @@ struct Array {
   hlo::Type type;
   std::byte* data;
 
+  bool is_narrow() const { return type.dtype == hlo::DType::kBFloat16; }
   std::span<std::byte> bytes() const { return {data, static_cast<size_t>(type.bytes())}; }
 };
 

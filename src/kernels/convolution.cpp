@@ -26,8 +26,8 @@ struct Geometry {
         dilations(&numbers[1 + 2 * rank], rank),
         zeros(rank) {}
 
-  Tensor forward(const Tensor& x, const Tensor& filter) const {
-    return at::convolution(x, filter, std::nullopt, strides, padding, dilations, false, zeros, groups);
+  Tensor forward(const Tensor& x, const Tensor& filter, const std::optional<Tensor>& bias) const {
+    return at::convolution(x, filter, bias, strides, padding, dilations, false, zeros, groups);
   }
 
   Tensor backward(const Tensor& gradient, const Tensor& x, const Tensor& filter, bool for_input) const {
@@ -60,10 +60,12 @@ void convolution(const Call& call) {
       geometry.groups == 1 ? std::max<int64_t>(1, std::min(call.pool.threads() / parts, y.size(1) / 32)) : 1;
   call.pool.run(parts * slices, [&](int64_t index) {
     const Share batch(x.size(0), parts, index / slices), channels(y.size(1), slices, index % slices);
+    std::optional<Tensor> bias;
+    if (call.operands.size() > 2) bias = as_tensor(call.operands[2]).narrow(0, channels.first, channels.size);
     y.narrow(0, batch.first, batch.size)
         .narrow(1, channels.first, channels.size)
         .copy_(geometry.forward(x.narrow(0, batch.first, batch.size),
-                                filter.narrow(0, channels.first, channels.size)));
+                                filter.narrow(0, channels.first, channels.size), bias));
   });
 }
 
@@ -84,6 +86,16 @@ void filter_gradient(const Call& call) {
   const Geometry geometry(call.numbers);
   const Tensor gradient = image(call.operands[0]), x = image(call.operands[1]),
                result = image(call.results[0]);
+  if (call.results[0].is_narrow()) {
+    // By channels, since the sums over parts of the batch would each be rounded.
+    const int64_t slices = std::clamp<int64_t>(result.size(0) / 16, 1, call.pool.threads());
+    return call.pool.run(slices, [&](int64_t index) {
+      const Share channels(result.size(0), slices, index);
+      const Tensor own = result.narrow(0, channels.first, channels.size);
+      own.copy_(
+          geometry.backward(gradient.narrow(1, channels.first, channels.size), x, own, /*for_input=*/false));
+    });
+  }
   std::vector<Tensor> parts(std::min({x.size(0), call.pool.threads(), kMostParts}));
   call.pool.run(std::ssize(parts), [&](int64_t index) {
     const Share batch(x.size(0), std::ssize(parts), index);

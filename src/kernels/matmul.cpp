@@ -224,7 +224,7 @@ Grid best_grid(int64_t rows, int64_t panels, int64_t threads, bool packs_x) {
 }  // namespace
 
 void matmul(const Call& call) {
-  if (call.results[0].type.dtype == hlo::DType::kBFloat16) return narrow_matmul(call);
+  if (call.results[0].is_narrow()) return narrow_matmul(call);
   const auto matrix = [&](size_t i, int64_t batch) {
     const auto dims = std::span(call.operands[i].type.dims).last(2);
     return Matrix{call.in(i) + batch * dims[0] * dims[1], dims[1], call.numbers[i] != 0};

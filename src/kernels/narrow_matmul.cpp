@@ -10,8 +10,7 @@ namespace lazuli::kernels {
 
 void narrow_matmul(const Call& call) {
   const auto matrices = [](const Array& array, bool is_transposed) {
-    const at::Tensor stored = as_tensor(array, c10::kBFloat16),
-                     all = stored.dim() == 2 ? stored.unsqueeze(0) : stored;
+    const at::Tensor stored = as_tensor(array), all = stored.dim() == 2 ? stored.unsqueeze(0) : stored;
     return is_transposed ? all.mT() : all;
   };
   const at::Tensor x = matrices(call.operands[0], call.numbers[0] != 0),
@@ -27,10 +26,10 @@ void narrow_matmul(const Call& call) {
       return is_split ? all[index / parts].narrow(axis, share.first, share.size) : all[index / parts];
     };
     const at::Tensor left = part(x, splits_rows), right = part(y, !splits_rows);
-    if (call.operands.size() == 2) return static_cast<void>(part(result, true).copy_(at::mm(left, right)));
-    const at::Tensor bias = as_tensor(call.operands[2], c10::kBFloat16);
-    part(result, true)
-        .copy_(at::addmm(splits_rows ? bias : bias.narrow(0, share.first, share.size), left, right));
+    at::Tensor own = part(result, true);
+    if (call.operands.size() == 2) return static_cast<void>(at::mm_out(own, left, right));
+    const at::Tensor bias = as_tensor(call.operands[2]);
+    at::addmm_out(own, splits_rows ? bias : bias.narrow(0, share.first, share.size), left, right);
   });
 }
 

@@ -1,4 +1,6 @@
 // Layer normalisation, and sums down the columns of a matrix. Each reads its operands from memory once.
+#include <c10/util/BFloat16.h>
+
 #include <cmath>
 #include <utility>
 
@@ -45,28 +47,38 @@ void store(std::span<const double> totals, const Call& call, size_t first_result
   }
 }
 
-LAZULI_VECTORIZED void add_rows(Rows rows, const float* x, float* __restrict sums) {
+// Calls `use` with the matrix's elements, in their own type.
+template <typename Use>
+void with_elements(const Array& matrix, Use use) {
+  matrix.is_narrow() ? use(reinterpret_cast<const c10::BFloat16*>(matrix.data))
+                     : use(reinterpret_cast<const float*>(matrix.data));
+}
+
+template <typename X>
+LAZULI_VECTORIZED void add_rows(Rows rows, const X* x, float* __restrict sums) {
   for (int64_t i = rows.first; i < rows.end; ++i) {
-    for (int64_t j = 0; j < rows.width; ++j) sums[j] += x[i * rows.width + j];
+    for (int64_t j = 0; j < rows.width; ++j) sums[j] += static_cast<float>(x[i * rows.width + j]);
   }
 }
 
 // Adds x - x_center, and then its product with y - y_center. A null center is zero.
-LAZULI_VECTORIZED void add_products(Rows rows, const float* x, const float* x_center, const float* y,
+template <typename X, typename Y>
+LAZULI_VECTORIZED void add_products(Rows rows, const X* x, const float* x_center, const Y* y,
                                     const float* y_center, float* __restrict sums,
                                     float* __restrict products) {
   for (int64_t i = rows.first; i < rows.end; ++i) {
     for (int64_t j = 0; j < rows.width; ++j) {
-      const float term = x[i * rows.width + j] - (x_center != nullptr ? x_center[j] : 0);
+      const float term = static_cast<float>(x[i * rows.width + j]) - (x_center != nullptr ? x_center[j] : 0);
       sums[j] += term;
-      products[j] += term * (y[i * rows.width + j] - y_center[j]);
+      products[j] += term * (static_cast<float>(y[i * rows.width + j]) - y_center[j]);
     }
   }
 }
 
 std::vector<double> plain_sums(const Call& call) {
-  return sum_over_rows(call, call.operands[0].type.dims[1],
-                       [&](Rows rows, float* sums) { add_rows(rows, call.in(0), sums); });
+  return sum_over_rows(call, call.operands[0].type.dims[1], [&](Rows rows, float* sums) {
+    with_elements(call.operands[0], [&](const auto* x) { add_rows(rows, x, sums); });
+  });
 }
 
 LAZULI_VECTORIZED void normalize(const Call& call, Rows rows) {
@@ -130,7 +142,11 @@ void column_sums(const Call& call) {
   if (call.operands.size() == 1) return store(plain_sums(call), call, 0);
   const int64_t width = call.operands[0].type.dims[1];
   const auto add = [&](Rows rows, float* sums) {
-    add_products(rows, call.in(0), nullptr, call.in(1), call.in(2), sums, sums + width);
+    with_elements(call.operands[0], [&](const auto* x) {
+      with_elements(call.operands[1], [&](const auto* y) {
+        add_products(rows, x, nullptr, y, call.in(2), sums, sums + width);
+      });
+    });
   };
   store(sum_over_rows(call, 2 * width, add), call, 0);
 }
@@ -142,7 +158,8 @@ void column_moments(const Call& call) {
   float* const mean = call.out(0);
   std::ranges::transform(plain_sums(call), mean, [&](double sum) { return static_cast<float>(sum / count); });
   const auto totals = sum_over_rows(call, 2 * width, [&](Rows rows, float* sums) {
-    add_products(rows, call.in(0), mean, call.in(0), mean, sums, sums + width);
+    with_elements(call.operands[0],
+                  [&](const auto* x) { add_products(rows, x, mean, x, mean, sums, sums + width); });
   });
   for (int64_t j = 0; j < width; ++j) call.out(1)[j] = static_cast<float>(totals[width + j] / count);
 }

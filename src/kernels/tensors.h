@@ -7,8 +7,8 @@
 
 namespace lazuli::kernels {
 
-inline at::Tensor as_tensor(const Array& array, c10::ScalarType dtype = c10::kFloat) {
-  return at::from_blob(array.data, array.type.dims, dtype);
+inline at::Tensor as_tensor(const Array& array) {
+  return at::from_blob(array.data, array.type.dims, array.is_narrow() ? c10::kBFloat16 : c10::kFloat);
 }
 
 }  // namespace lazuli::kernels

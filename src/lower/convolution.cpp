@@ -10,11 +10,16 @@
 namespace lazuli::lower {
 namespace {
 
+Value with_bias(Value y, Value bias) { return bias.defined() ? y + along(bias, y.dims(), 1) : y; }
+
+// Its functions take and give widened values.
 class Geometry {
  public:
   Geometry(Value x, Value weight, const Dims& stride, const Dims& padding, const Dims& dilation,
            int64_t groups)
-      : spatial_(range(2, weight.rank())), groups_(groups) {
+      : spatial_(range(2, weight.rank())),
+        groups_(groups),
+        kernel_dtype_(groups == 1 ? product_dtype(x.dtype()) : widened(x.dtype())) {
     require(weight.rank() >= 3, "weight should have at least three dimensions");
     require(x.rank() == weight.rank(),
             "Expected {0}-dimensional input for {0}-dimensional weight {1}, but got "
@@ -35,7 +40,7 @@ class Geometry {
         groups, groups, weight.dims());
   }
 
-  Value forward(Value x, Value weight) const {
+  Value forward(Value x, Value weight, Value bias = {}) const {
     check_channels(x, weight, weight.size(1) * groups_);
     for (int64_t i = 0; i < rank(); ++i) {
       require(x.size(2 + i) + 2 * padding_[i] >= reach(i),
@@ -44,9 +49,10 @@ class Geometry {
               kernel_, x.dims(), padding_);
     }
     const Dims dims = join({x.size(0), weight.size(0)}, output_sizes(dims_from(x, 2)));
-    if (suits_kernel(x, dims, weight.size(1))) return with_kernel(Kernel::kConvolution, x, weight, dims);
+    if (suits_kernel(x, dims, weight.size(1)))
+      return with_kernel(Kernel::kConvolution, x, weight, dims, bias);
     const Window window{.strides = stride_, .low = padding_, .high = padding_, .dilations = dilation_};
-    return from_channels_last(slide(to_channels_last(x), weight, window));
+    return with_bias(from_channels_last(slide(to_channels_last(x), weight, window)), bias);
   }
 
   Value transposed(Value x, Value weight, const Dims& output_padding) const {
@@ -135,11 +141,13 @@ class Geometry {
            product(output) * channels_in_group * product(kernel_) >= kFewestMultiplications;
   }
 
-  Value with_kernel(Kernel kernel, Value first, Value second, const Dims& dims) const {
+  Value with_kernel(Kernel kernel, Value first, Value second, const Dims& dims, Value bias = {}) const {
     const Dims numbers = join(join({groups_}, stride_), join(padding_, dilation_));
-    const Type type{first.dtype(), entries_to_channels_last(dims)};
-    return from_channels_last(
-        call_kernel(kernel, {to_channels_last(first), to_channels_last(second)}, {type}, numbers)[0]);
+    Values operands{to_channels_last(first), to_channels_last(second)};
+    if (bias.defined()) operands.push_back(bias);
+    for (Value& operand : operands) operand = convert(operand, kernel_dtype_);
+    const Type type{kernel_dtype_, entries_to_channels_last(dims)};
+    return from_channels_last(widen(call_kernel(kernel, operands, {type}, numbers)[0]));
   }
 
   // With the channels last in x and in the result.
@@ -199,26 +207,44 @@ class Geometry {
 
   Dims spatial_, stride_, padding_, dilation_, kernel_;
   int64_t groups_;
+  DType kernel_dtype_;
 };
+
+// Gives the dtype that they had.
+DType widen_all(std::initializer_list<Value*> operands) {
+  const DType dtype = (*operands.begin())->dtype();
+  for (Value* const operand : operands) {
+    if (!operand->defined()) continue;
+    require(operand->dtype() == dtype, "expected all operands to have the same dtype, but got {} and {}",
+            dtype, operand->dtype());
+    *operand = widen(*operand);
+  }
+  return dtype;
+}
 
 Value convolve(Value x, Value weight, Value bias, const Dims& stride, const Dims& padding,
                const Dims& dilation, bool transposed, const Dims& output_padding, int64_t groups) {
-  const Geometry geometry(only_number(x), weight, stride, padding, dilation, groups);
-  const Value y = transposed ? geometry.transposed(x, weight, output_padding) : geometry.forward(x, weight);
-  if (!bias.defined()) return y;
-  require(bias.dims() == Dims{y.size(1)},
+  // The transposed kernel takes no bias, and its result must not be rounded before that is added.
+  const Geometry geometry(only_number(transposed && bias.defined() ? widen(x) : x), weight, stride, padding,
+                          dilation, groups);
+  const DType dtype = widen_all({&x, &weight, &bias});
+  const int64_t channels = transposed ? weight.size(1) * groups : weight.size(0);
+  require(!bias.defined() || bias.dims() == Dims{channels},
           "Given weight of size {}, expected bias to be 1-dimensional with {} "
           "elements, but got bias of size {} instead",
-          weight.dims(), y.size(1), bias.dims());
-  return y + along(bias, y.dims(), 1);
+          weight.dims(), channels, bias.defined() ? bias.dims() : Dims{});
+  return convert(transposed ? with_bias(geometry.transposed(x, weight, output_padding), bias)
+                            : geometry.forward(x, weight, bias),
+                 dtype);
 }
-LOWER_AS("convolution", convolve, Promote::kSame, Strides::kAnyInputFormat);
-LOWER_AS("convolution_overrideable", convolve, Promote::kSame, Strides::kAnyInputFormat);
+LOWER_AS("convolution", convolve, Strides::kAnyInputFormat);
+LOWER_AS("convolution_overrideable", convolve, Strides::kAnyInputFormat);
 
 Values convolution_backward(Value grad, Value x, Value weight, Unused /*bias_sizes*/, const Dims& stride,
                             const Dims& padding, const Dims& dilation, bool transposed,
                             Unused /*output_padding*/, int64_t groups, const Dims& wanted) {
   const Geometry geometry(x, weight, stride, padding, dilation, groups);
+  const DType dtype = widen_all({&grad, &x, &weight});
   Values grads(3);
   if (wanted[0] != 0) {
     const Dims sizes = pick(x.dims(), range(2, x.rank()));
@@ -235,17 +261,17 @@ Values convolution_backward(Value grad, Value x, Value weight, Unused /*bias_siz
     }
   }
   if (wanted[2] != 0) grads[2] = reduce_sum(grad, other_axes(grad.rank(), {1}));
+  for (Value& each : grads) each = each.defined() ? convert(each, dtype) : each;
   return grads;
 }
-LOWER(convolution_backward, Promote::kSame, Strides::kAnyInputFormat);
+LOWER(convolution_backward, Strides::kAnyInputFormat);
 
 Values backward_overrideable(Value grad, Value x, Value weight, const Dims& stride, const Dims& padding,
                              const Dims& dilation, bool transposed, Unused /*output_padding*/, int64_t groups,
                              const Dims& wanted) {
   return convolution_backward(grad, x, weight, {}, stride, padding, dilation, transposed, {}, groups, wanted);
 }
-LOWER_AS("convolution_backward_overrideable", backward_overrideable, Promote::kSame,
-         Strides::kAnyInputFormat);
+LOWER_AS("convolution_backward_overrideable", backward_overrideable, Strides::kAnyInputFormat);
 
 }  // namespace
 }  // namespace lazuli::lower

@@ -1,5 +1,4 @@
 // Products of matrices and vectors.
-#include "base/settings.h"
 #include "hlo/kernel.h"
 #include "hlo/splits.h"
 #include "lower/lowering.h"
@@ -16,18 +15,8 @@ bool suits_matmul_kernel(Value x, Value y) {
          x.size(-2) * y.size(-2) * y.size(-1) >= kFewestMultiplications;
 }
 
-bool has_bfloat16_products() {
-  const std::string setting = settings::text("LAZULI_NATIVE_BF16").value_or("");
-#ifdef __x86_64__
-  if (setting.empty()) return __builtin_cpu_supports("avx512bf16") != 0;
-#endif
-  return setting == "1";
-}
-
-// Narrow floats are multiplied as float32, unless the processor has something faster.
 Value with_matmul_kernel(Value x, Value y, Value bias) {
-  const DType dtype =
-      x.dtype() == DType::kBFloat16 && has_kernels() && has_bfloat16_products() ? x.dtype() : DType::kFloat32;
+  const DType dtype = product_dtype(x.dtype());
   const Type type{dtype, resized(x.dims(), x.rank() - 1, y.size(-1))};
   const Dims swapped = join(range(0, x.rank() - 2), {x.rank() - 1, x.rank() - 2});
   Values operands{x, y};

@@ -140,8 +140,8 @@ std::optional<Value> as_columns(Value x) {
 Moments channel_moments(Value x) {
   const std::optional<Value> columns = as_columns(x);
   if (!columns || !has_kernels()) return moments(x, other_axes(x.rank(), {1}));
-  const Values both =
-      call_kernel(Kernel::kColumnMoments, {*columns}, std::vector(2, Type{x.dtype(), {x.size(1)}}));
+  const Values both = call_kernel(Kernel::kColumnMoments, {unwidened(*columns)},
+                                  std::vector(2, Type{x.dtype(), {x.size(1)}}));
   return {both[0], both[1]};
 }
 
@@ -151,9 +151,9 @@ Values channel_gradients(Value grad, Value x, Value mean, Value rstd) {
   const std::optional<Value> columns = as_columns(x);
   if (!columns || grad.type() != x.type())
     return {reduce_sum(grad, axes), reduce_sum(grad * standardized(x, mean, rstd, axes), axes)};
-  const Values sums =
-      call_kernel(Kernel::kColumnSums, {reshape(to_channels_last(grad), columns->dims()), *columns, mean},
-                  {mean.type(), mean.type()});
+  const Value rows = reshape(to_channels_last(grad), columns->dims());
+  const Values sums = call_kernel(Kernel::kColumnSums, {unwidened(rows), unwidened(*columns), mean},
+                                  {mean.type(), mean.type()});
   return {sums[0], sums[1] * rstd};
 }
 
