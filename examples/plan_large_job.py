@@ -6,7 +6,7 @@ The weights and the optimizer's state are never allocated, so it runs on a lapto
 import argparse
 import functools
 import os
-import resource
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,9 @@ def plan(devices: int, layers: int, length: int) -> None:
     count = sum(parameter.numel() for parameter in model.parameters())
     print(f"{count / 1e9:.2f}B parameters on {devices} devices, with {length} tokens each", flush=True)
     print(xs.plan_step(step, model, optimizer))
-    print(f"This process took {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MiB.")
+    # getrusage would count the peak of the process that started this one too.
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    print(f"This process took {int(peak) / 1024:,.0f} MiB.")
 
 
 def main() -> None:

@@ -117,8 +117,7 @@ class Program:
         methods = [".clone()", ".contiguous()"] + (
             [".add(1)", ".double()"] if is_tame(x) and not x.is_complex() else []
         )
-        if x.dtype != torch.bfloat16 or is_tame(x):
-            self.run(f"t[{i}]{self.one_of(methods)}", keep=True)
+        self.run(f"t[{i}]{self.one_of(methods)}", keep=True)
 
     def write(self):
         i, x = self.pick()
@@ -208,6 +207,25 @@ def test_drawn_programs_behave_as_on_the_cpu(examples):
         program.check()
 
     holds()
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: torch.cat([x, x]),
+        lambda x: torch.nn.functional.pad(x, (1, 1)),
+        lambda x: torch.where(torch.ones_like(x, dtype=torch.bool).tril(), x, x.flip(0)),
+        lambda x: x.as_strided((2, 2), (1, 1)).clone(),
+        lambda x: torch.slice_scatter(x, x[:2], 0, 1, 3),
+        lambda x: torch.slice_scatter(x, x[:, :3], 1, step=2),
+        lambda x: x.index_put((torch.tensor([1, 0]),), x[2:]),
+        lambda x: x[torch.tensor([1, 0])].t().contiguous(),
+        lambda x: x.repeat(9, 7).t().flip(0)[1:, ::2].expand(2, -1, -1).contiguous(),
+    ],
+)
+def test_moving_bfloat16_keeps_the_bits_of_subnormals_and_nans(device, move):
+    x = torch.tensor([1, 34, 0x7F81, -5, 0x7FC3, 77] * 4, dtype=torch.int16).view(4, 6).view(torch.bfloat16)
+    assert torch.equal(move(x.to(device)).cpu().view(torch.int16), move(x).view(torch.int16))
 
 
 def test_taking_and_reading_views_runs_no_program(device):

@@ -15,6 +15,7 @@
 #include "graph/disk_cache.h"
 #include "graph/hlo_proto.h"
 #include "graph/lowering.h"
+#include "graph/platform.h"
 
 namespace lazuli::graph {
 namespace {
@@ -153,6 +154,11 @@ std::unique_ptr<pjrt::Executable> Compiler::compile(const Lowered& lowered, int6
   // The CPU makes one kernel of a small loop, and then fails on the barriers and library calls in it.
   if (lowered.has_calls && options.contains("xla_cpu_enable_fast_min_max"))
     disable_passes(options, "small-while-loop-hoisting");
+  // Its products flush subnormals anyway, and the instructions that the limit hides round much faster.
+  if (const auto limit = options.find("xla_cpu_max_isa");
+      lowered.multiplies_bfloat16 && limit != options.end() &&
+      limit->second == pjrt::Options::mapped_type(std::string(kIsaWithoutBFloat16)))
+    options.erase(limit);
   pjrt::Partitioning partitioning;
   if (partitions > 1) {
     for (const pjrt::Device& device : client_.devices()) partitioning.device_ids.push_back(device.id());

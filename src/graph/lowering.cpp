@@ -121,13 +121,12 @@ Value hidden_if_matrix(Value parameter) {
                                                               : parameter;
 }
 
-}  // namespace
-
-Lowered lower(const Graph& graph) {
+Lowered lower_program(const Graph& graph, bool splits_contractions) {
   const hlo::PrecisionScope precision(graph.precision);
   hlo::Module module(graph.partitions);
   hlo::Builder builder;
   hlo::Splits splits(builder, graph.partitions);
+  module.splits_contractions = splits_contractions;
   module.calls_kernels = graph.calls_kernels;
   if (graph.calls_kernels && graph.partitions > 1) module.splits = &splits;
   Lowered lowered{.input_of_parameter = inputs_in_parameter_order(graph)};
@@ -165,12 +164,20 @@ Lowered lower(const Graph& graph) {
     lowered.result_shardings.push_back(hlo::Sharding::replicated(0, graph.partitions));
     attributes.results.push_back(boundary_attribute(lowered.result_shardings.back()));
   }
+  // The meshes are known only now.
+  if (splits_contractions && module.has_permuted_mesh())
+    return lower_program(graph, /*splits_contractions=*/false);
   lowered.text = print_module(builder, results, attributes);
   lowered.highest_reduced_rank = module.highest_reduced_rank();
+  lowered.multiplies_bfloat16 = module.multiplies_bfloat16;
   lowered.has_calls =
       std::ranges::any_of(graph.ops, [](const OpRef& op) { return op->role == Op::Role::kCall; });
   return lowered;
 }
+
+}  // namespace
+
+Lowered lower(const Graph& graph) { return lower_program(graph, /*splits_contractions=*/true); }
 
 std::string lower_for_reading(const Graph& graph, std::span<const int64_t> scalars) {
   const hlo::PrecisionScope precision(graph.precision);

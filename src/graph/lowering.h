@@ -20,6 +20,7 @@ struct Lowered {
   std::vector<Error> faults;
   int64_t highest_reduced_rank = 0;
   bool has_calls = false;
+  bool multiplies_bfloat16 = false;
 };
 
 Lowered lower(const Graph& graph);

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "base/settings.h"
+#include "hlo/module.h"
 
 namespace lazuli::graph {
 namespace {
@@ -63,6 +64,12 @@ pjrt::Options options_for_right_results(const std::string& platform_name) {
   if (platform_name != "cpu") return options;
   // The fast maximum and minimum drop NaN.
   options["xla_cpu_enable_fast_min_max"] = false;
+#ifdef __x86_64__
+  // LLVM holds a bfloat16 as a float32 between blocks, and with these instructions a mere copy loses
+  // subnormals.
+  if (__builtin_cpu_supports("avx512bf16") != 0)
+    options["xla_cpu_max_isa"] = std::string(kIsaWithoutBFloat16);
+#endif
   // This pass drops optimization barriers before fusion. Checkpoints and in-place writes rely on them.
   options["xla_disable_hlo_passes"] = std::string("cse_barrier_expander");
   return options;
@@ -93,6 +100,7 @@ pjrt::Client Platform::connect() {
           "the PJRT plugin {} has {} devices, and PyTorch can name {}", library, client.devices().size(),
           kMaxDevices);
   compile_options.merge(options_for_right_results(client.platform_name()));
+  hlo::backend_widens_bfloat16 = client.platform_name() == "cpu";
   joins_ranks = !client.replica_device_ids().empty();
   description = pjrt::attributes_of(plugin);
   description["api_version"] = plugin.api_version();

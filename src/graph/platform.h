@@ -9,6 +9,8 @@
 
 namespace lazuli::graph {
 
+constexpr const char* kIsaWithoutBFloat16 = "AVX512_VNNI";
+
 struct Platform {
   // Throws if the settings name no plugin that is there. The finder runs Python, so hold no lock.
   static Platform from_settings();

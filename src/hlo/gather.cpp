@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "hlo/elementwise.h"
+#include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/shape.h"
 #include "hlo/structured.h"
@@ -58,6 +59,12 @@ Value narrowed(Value indices, const Dims& sizes) {
   return convert(maximum(minimum(convert(indices, DType::kInt64), kLargest), -1), DType::kInt32);
 }
 
+bool only_replaces(const Combiner& combine, DType dtype) {
+  Builder scratch;
+  const Value old = scratch.parameter({dtype, {}}), update = scratch.parameter({dtype, {}});
+  return &combine(old, update).node() == &update.node();
+}
+
 }  // namespace
 
 Value gather(Value x, Value indices, const Dims& axes) {
@@ -82,6 +89,10 @@ Value gather(Value x, Value indices, const Dims& axes) {
 Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
   updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
   if (x.numel() == 0 || updates.numel() == 0) return x;
+  if (moves_as_integers(x.dtype()) && only_replaces(combine, x.dtype()))
+    return bitcast(
+        scatter(bitcast(x, DType::kUInt16), indices, axes, bitcast(updates, DType::kUInt16), combine),
+        x.dtype());
   const int64_t batch_rank = indices.rank() - 1;
   const Addressing at(x, indices, axes);
   const std::string pairs =

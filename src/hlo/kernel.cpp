@@ -41,7 +41,9 @@ DType product_dtype(DType dtype) {
 #ifdef __x86_64__
   if (setting.empty()) is_native = __builtin_cpu_supports("avx512bf16") != 0;
 #endif
-  return dtype == DType::kBFloat16 && is_native && has_kernels() ? dtype : widened(dtype);
+  if (dtype != DType::kBFloat16 || !is_native || !has_kernels()) return widened(dtype);
+  Module::current().multiplies_bfloat16 = true;
+  return dtype;
 }
 
 Value unwidened(Value x) {

@@ -39,6 +39,16 @@ MeshAxes Module::in_mesh(const Sharding& sharding) {
   return {mesh, *std::move(axes)};
 }
 
+bool Module::has_permuted_mesh() const {
+  return std::ranges::any_of(meshes_, [](const Mesh& mesh) { return !std::ranges::is_sorted(mesh.devices); });
+}
+
+bool moves_as_integers(DType dtype) {
+  const Module* const module = Module::if_any();
+  return dtype == DType::kBFloat16 && backend_widens_bfloat16 && module != nullptr &&
+         !module->is_for_reading();
+}
+
 Values Module::call(const Hash& key, const Values& arguments, const Body& body) {
   if (!functions_.contains(key)) {
     Builder builder;

@@ -2,6 +2,7 @@
 // exists.
 #pragma once
 
+#include <atomic>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -15,6 +16,13 @@ namespace lazuli::hlo {
 
 // Every partitioned module declares it.
 constexpr const char* kEmptyMesh = "no_axes";
+
+// XLA's CPU backend widens bfloat16 even to move it, which loses subnormals and NaNs' payloads. Data that is
+// only stored as bfloat16, such as packed weights, must keep every bit, so there it is moved as integers.
+inline std::atomic<bool> backend_widens_bfloat16 = false;
+
+// Whether the program that is being built moves this dtype as integers.
+bool moves_as_integers(DType dtype);
 
 class Splits;
 
@@ -35,6 +43,9 @@ class Module {
   // Declares a mesh if no earlier one will do.
   MeshAxes in_mesh(const Sharding& sharding);
 
+  // Whether a mesh that it has declared has its devices out of their natural order.
+  bool has_permuted_mesh() const;
+
   int64_t new_group() { return groups_++; }
 
   // Calls the function of this key, which `body` builds the first time. Its faults become the caller's.
@@ -49,8 +60,14 @@ class Module {
   // See kernel.h.
   bool calls_kernels = false;
 
+  // Set once `product_dtype` has given bfloat16.
+  bool multiplies_bfloat16 = false;
+
   // Set if it calls kernels and is partitioned.
   Splits* splits = nullptr;
+
+  // See `dot_general`.
+  bool splits_contractions = true;
 
   // While the body of a manual computation is built.
   bool is_on_each_device = false;

@@ -1,5 +1,7 @@
 #include "hlo/printer.h"
 
+#include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "hlo/module.h"
@@ -29,7 +31,38 @@ std::string location_of(const Node& node) {
   return fmt::format(" loc({})", module->locations.at(&node));
 }
 
+bool only_moves_elements(const Node& node) {
+  static constexpr auto kOps =
+      std::to_array<std::string_view>({"stablehlo.concatenate", "stablehlo.pad", "stablehlo.select",
+                                       "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"});
+  return std::ranges::count(kOps, node.op) > 0;
+}
+
+// Done here, so that the builder's simplifications still see the operation itself.
+std::string print_on_integers(const Node& node) {
+  const auto bits_of = [](const Type& type) { return mlir_name(Type{DType::kUInt16, type.dims}); };
+  const auto cast = [](const std::string& to, const std::string& from, const std::string& from_type,
+                       const std::string& to_type) {
+    return fmt::format("  {} = \"stablehlo.bitcast_convert\"({}) : ({}) -> ({})\n", to, from, from_type,
+                       to_type);
+  };
+  const Type& result = node.types[0];
+  const std::string bits = fmt::format("%bits{}", node.id);
+  std::string text;
+  std::vector<std::string> names, types;
+  for (const Value operand : node.operands) {
+    const bool is_moved = operand.dtype() == result.dtype;
+    names.push_back(is_moved ? fmt::format("{}_{}", bits, names.size()) : name_of(operand));
+    types.push_back(is_moved ? bits_of(operand.type()) : mlir_name(operand.type()));
+    if (is_moved) text += cast(names.back(), name_of(operand), mlir_name(operand.type()), types.back());
+  }
+  text += fmt::format("  {} = \"{}\"({}) {{{}}} : ({}) -> ({}){}\n", bits, node.op, fmt::join(names, ", "),
+                      node.attributes, fmt::join(types, ", "), bits_of(result), location_of(node));
+  return text + cast(name_of(Value(&node, 0)), bits, bits_of(result), mlir_name(result));
+}
+
 std::string print_node(const Node& node) {
+  if (only_moves_elements(node) && moves_as_integers(node.types[0].dtype)) return print_on_integers(node);
   std::string line = "  ";
   if (node.types.size() == 1) line += fmt::format("%{} = ", node.id);
   if (node.types.size() > 1) line += fmt::format("%{}:{} = ", node.id, node.types.size());

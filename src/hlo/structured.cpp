@@ -7,6 +7,7 @@
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
 #include "hlo/kernel.h"
+#include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/precision.h"
 #include "hlo/shape.h"
@@ -172,6 +173,11 @@ Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes
   const auto free_dims = [](Value operand, const DotAxes& axes) {
     return pick(operand.dims(), other_axes(operand.rank(), join(axes.contracting, axes.batch)));
   };
+  // On a permuted mesh, the partitioner may sum a product's terms into the wrong devices.
+  if (is_partitioned() && !Module::current().splits_contractions) {
+    x = keep_whole(x, x_axes.contracting);
+    y = keep_whole(y, y_axes.contracting);
+  }
   const Value product = emit(
       "stablehlo.dot_general", {x, y},
       {x.dtype(), join(join(pick(x.dims(), x_axes.batch), free_dims(x, x_axes)), free_dims(y, y_axes))},

@@ -64,7 +64,7 @@ _FAILURES = [
     (
         "XLA has no complex32",
         "float32 float64 bfloat16 float16 int64 int32 uint8 bool complex64 gradients degenerate extremes "
-        "sharded sharded_gradients",
+        "sharded sharded_gradients replay replayed_gradients",
         "chalf",
     ),
     ("XLA has no complex32", "float16", "complex view_as_complex"),
@@ -74,7 +74,11 @@ _FAILURES = [
         "errors",
         "narrow_copy",
     ),
-    ("the CPU's kernel resizes self instead of refusing to broadcast it", "in_place", "addbmm"),
+    (
+        "the CPU's kernel resizes self instead of refusing to broadcast it",
+        "in_place replayed_in_place",
+        "addbmm",
+    ),
     ("the CPU's kernel ignores the strides of out", "out", "narrow_copy nn.functional.avg_pool3d"),
     ("the CPU accepts no sample with out= either", "out", "_batch_norm_with_update equal histogramdd"),
 ]

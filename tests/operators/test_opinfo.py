@@ -119,7 +119,7 @@ def with_out(entry):
         results = call(entry)
         results = results if isinstance(results, torch.Tensor) else tuple(results)
         to_resize = tree_map_only(torch.Tensor, lambda y: y.new_empty(0), results)
-        with_gaps = tree_map_only(torch.Tensor, lambda y: y.new_empty((*y.shape, 2))[..., 1], results)
+        with_gaps = tree_map_only(torch.Tensor, lambda y: y.new_ones((*y.shape, 2))[..., 1], results)
         for out in (to_resize, with_gaps):
             call(entry, out=out)
         return to_resize, with_gaps

@@ -24,14 +24,15 @@ def test_values(entry):
 
 
 @pytest.mark.parametrize(
-    "entry", cases("replayed gradients", filter(has_gradients, ENTRIES), quick_share=0.2)
+    "entry", cases("replayed_gradients", filter(has_gradients, ENTRIES), quick_share=0.2)
 )
 def test_gradients(entry):
     assert_matches_cpu(entry, gradients_of(entry), calls_of(entry, torch.float32, requires_grad=True))
 
 
 @pytest.mark.parametrize(
-    "entry", cases("replay", [entry for entry in ENTRIES if entry.inplace_variant], quick_share=0.2)
+    "entry",
+    cases("replayed_in_place", [entry for entry in ENTRIES if entry.inplace_variant], quick_share=0.2),
 )
 def test_in_place(entry):
     assert_matches_cpu(

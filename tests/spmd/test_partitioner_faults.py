@@ -86,3 +86,19 @@ def test_a_product_whose_result_is_split_unlike_its_operands(mesh_shape, shapes,
 
     x, y = (torch.randn(shape, dtype=torch.float64) for shape in shapes)
     assert_close(marked(marked(x, specs[0]) @ marked(y, specs[1]), specs[2]), x @ y)
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)], ids=str)
+@on_devices()
+def test_products_on_a_permuted_mesh(seeds):
+    x, y = torch.randn(4, 4, dtype=torch.float64), torch.randn(4, 8, dtype=torch.float64)
+    splits = [(0, 1), (1, 0), (0, None), (None, 0), (1, None), (None, 1), ((0, 1), None)]
+    for seed in seeds:
+        choices = random.Random(seed)
+        mesh = xs.Mesh([7, 4, 0, 5, 1, 2, 3, 6] if seed == 0 else choices.sample(range(8), 8), (2, 4))
+        specs = [(None, 1), (1, 0)] if seed == 0 else choices.choices(splits, k=2)
+        left, right = (
+            xs.mark_sharding(each.to("xla"), mesh, spec).global_tensor
+            for each, spec in zip((x, y), specs, strict=True)
+        )
+        assert_close(left @ right, x @ y)
