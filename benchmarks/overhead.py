@@ -35,9 +35,12 @@ def flush_scaling() -> None:
         torch_xla.sync(wait=True)
         return time.perf_counter() - start
 
-    for label in ("first run", "cached"):
+    seconds(100)
+    for label, setting in ("replayed", "auto"), ("compiling", "always"), ("once compiled", "always"):
+        os.environ["LAZULI_COMPILE"] = setting
         short, long = seconds(10_000), seconds(100_000)
         print(f"a chain of 100,000 operators, {label}: {long:.2f} s, {long / short:.1f}x that of 10,000")
+    del os.environ["LAZULI_COMPILE"]
 
 
 def memory_growth() -> None:

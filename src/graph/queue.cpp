@@ -70,9 +70,10 @@ void save_graph(const Graph& graph, std::span<const int64_t> scalars, const Comp
 }  // namespace
 
 void Queue::add(Tape tape, bool may_replay) {
+  ++flushes_;
   for (Tape& piece : std::move(tape).split()) {
     moving_views_.generalize(piece);
-    jobs_.push_back({std::move(piece), may_replay && replayer != nullptr});
+    jobs_.push_back({std::move(piece), may_replay && replayer != nullptr, flushes_});
   }
 }
 
@@ -124,7 +125,7 @@ void Queue::plan(Job& job) {
     const bool updates_state =
         std::ranges::any_of(graph.inputs, [](const auto& input) { return input.donation >= 0; });
     const auto verdict =
-        recurrence_.note({key, job.program ? job.program->family : graph.family()}, updates_state);
+        recurrence_.note({key, job.program ? job.program->family : graph.family(), job.flush}, updates_state);
     if (!job.program && !compiler_.is_on_disk(key)) {
       if (job.may_replay && is_worth_replaying(graph, verdict)) {
         replays.add();

@@ -49,6 +49,7 @@ class Queue {
   struct Job {
     Tape tape;
     bool may_replay = false;
+    int64_t flush = 0;
     bool is_new = true;  // Not a part of another job, and not a second try.
     BoundGraph bound;
     std::shared_ptr<const Program> program;
@@ -81,6 +82,7 @@ class Queue {
 
   std::deque<Job> jobs_;
   std::deque<Run> in_flight_;
+  int64_t flushes_ = 0;
   int64_t graphs_ = 0;
   int64_t executions_ = 0;
   std::optional<Error> failure_;

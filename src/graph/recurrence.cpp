@@ -17,17 +17,21 @@ constexpr size_t kStepWindow = 4;
 
 Recurrence::Verdict Recurrence::note(const Sighting& sighting, bool updates_state) {
   int in_a_row = 1, in_window = 1;
-  bool changes_shape = false, came_just_now = false;
+  bool changes_shape = false, came_just_now = false, is_noted = false;
   for (size_t age = 0; age < latest_.size(); ++age) {
     if (latest_[age].key != sighting.key) {
       changes_shape |= latest_[age].family == sighting.family;
+      continue;
+    }
+    if (latest_[age].flush == sighting.flush) {
+      is_noted = true;
       continue;
     }
     ++in_window;
     in_a_row += changes_shape ? 0 : 1;
     came_just_now |= age < kStepWindow;
   }
-  latest_.push_front(sighting);
+  if (!is_noted) latest_.push_front(sighting);
   if (latest_.size() > kWindow) latest_.pop_back();
   const bool is_training_step = updates_state && came_just_now && !changes_shape;
   return {in_a_row >= kInARow || in_window >= kInWindow || is_training_step, changes_shape};

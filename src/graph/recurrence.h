@@ -12,7 +12,8 @@ class Recurrence {
  public:
   struct Sighting {
     Hash key;
-    Hash family;  // See Graph::family.
+    Hash family;    // See Graph::family.
+    int64_t flush;  // The pieces of one long tape may be alike, which does not show that it will come again.
   };
 
   struct Verdict {

@@ -242,3 +242,10 @@ def test_generating_text_compiles_few_programs():
         tokens = model.generate(prompt.to("xla"), cache_implementation=cache, **options)
         assert tokens.cpu().tolist() == expected.tolist()
         assert compiles() <= 3
+
+
+def test_the_like_pieces_of_one_long_graph_do_not_count_as_its_return():
+    x = torch.zeros(3).to("xla")
+    for _ in range(50_000):
+        x = x + 1
+    assert (x.tolist(), compiles()) == ([50_000] * 3, 0)
