@@ -20,7 +20,7 @@ namespace {
 
 using lower::Kind;
 
-constexpr size_t kPlansRemembered = 16384;
+constexpr size_t kPlansRemembered = 16384, kPlansOfEachThread = 512;
 
 // What differs from call to call, and the key of what does not.
 class Call {
@@ -145,7 +145,7 @@ class Call {
   std::optional<std::pair<size_t, const c10::IValue*>> seed_;
 };
 
-std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, const Hash& key) {
+std::shared_ptr<const Plan> shared_plan_for(const Operator& op, Arguments arguments, const Hash& key) {
   static std::mutex mutex;
   static auto& plans = *new LruCache<std::shared_ptr<const Plan>>(kPlansRemembered);
   {
@@ -156,6 +156,14 @@ std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, co
   const std::scoped_lock lock(mutex);
   plans.insert(key, plan);
   return plan;
+}
+
+// A thread finds most plans among its own latest, without the lock.
+std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, const Hash& key) {
+  thread_local std::vector<std::pair<Hash, std::shared_ptr<const Plan>>> latest(kPlansOfEachThread);
+  auto& entry = latest[key.low % kPlansOfEachThread];
+  if (entry.first != key || !entry.second) entry = {key, shared_plan_for(op, arguments, key)};
+  return entry.second;
 }
 
 // An out= tensor may also be an input, which resizing it must not change.
