@@ -74,6 +74,7 @@ format: $(VENV)/.group-lint
 bench: build $(VENV)/.group-test $(VENV)/.group-bench
 	python benchmarks/training.py --chart docs/speed.svg
 	python benchmarks/training.py --inference --workloads mlp gpt resnet distilgpt2
+	python benchmarks/training.py --ways xla xla-bf16 --workloads mlp gpt resnet distilgpt2
 	python benchmarks/changing_shapes.py
 	python benchmarks/overhead.py
 	python benchmarks/replicas.py

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import torch
 from workloads import BUILDERS
 
+WAYS = ["eager", "inductor", "xla"]
+AUTOCAST = "-bf16"
 WARM_UP_STEPS = 4
 SECONDS_PER_BURST = 0.5
 
@@ -88,20 +90,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=BUILDERS, default=list(BUILDERS))
     parser.add_argument(
-        "--ways", nargs="+", choices=["eager", "inductor", "xla"], default=["eager", "inductor", "xla"]
+        "--ways",
+        nargs="+",
+        choices=[*WAYS, *(way + AUTOCAST for way in WAYS)],
+        default=WAYS,
+        help=f"{AUTOCAST} runs under autocast",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager", choices=["cpu", "cuda"], default="cpu", help="PJRT_DEVICE chooses for xla")
     parser.add_argument("--inference", action="store_true", help="the forward pass alone, under no_grad")
-    parser.add_argument("--autocast", action="store_true", help="in bfloat16")
     parser.add_argument("--chart", type=Path, help="a file to draw the speeds in")
     options = parser.parse_args()
-    print(f"{'':12}{'way':10}{'step ms':>10}{'time':>8}{'host MB':>9}  first {WARM_UP_STEPS} steps")
+    print(f"{'':12}{'way':14}{'step ms':>10}{'time':>8}{'host MB':>9}  first {WARM_UP_STEPS} steps")
     results: dict[str, dict[str, Measurement]] = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for workload in options.workloads:
             jobs = [
-                Job(workload, way, options.eager, not options.inference, options.autocast)
+                Job(
+                    workload,
+                    way.removesuffix(AUTOCAST),
+                    options.eager,
+                    not options.inference,
+                    way.endswith(AUTOCAST),
+                )
                 for way in options.ways
             ]
             runs = [pool.submit(measure, job).result() for job in jobs * options.rounds]
@@ -109,7 +120,7 @@ def main() -> None:
             for way, run in results[workload].items():
                 ratio = run.step_seconds / results[workload][options.ways[0]].step_seconds
                 print(
-                    f"{workload:12}{way:10}{run.step_seconds * 1e3:10.2f}{ratio:7.2f}x{run.peak_megabytes:9.0f}"
+                    f"{workload:12}{way:14}{run.step_seconds * 1e3:10.2f}{ratio:7.2f}x{run.peak_megabytes:9.0f}"
                     f"  {run.warm_up_seconds:.1f} s",
                     flush=True,
                 )
