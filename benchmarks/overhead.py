@@ -64,12 +64,11 @@ def memory_growth() -> None:
 def attention_memory() -> None:
     def megabytes(length: int) -> float:
         """What XLA allocates for the forward and backward pass together."""
-        arrays = [torch.randn(1, 8, length, 64).to("xla").requires_grad_() for _ in range(3)]
+        query, key, value = (torch.randn(1, 8, length, 64).to("xla").requires_grad_() for _ in range(3))
         met.clear_all()
         with torch_xla.step():
-            torch.nn.functional.scaled_dot_product_attention(
-                *arrays, is_causal=True
-            ).square().sum().backward()
+            result = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            result.square().sum().backward()
         _, allocated, _ = met.metric_data("ProgramMemory") or (0, 0.0, ())
         return allocated / 2**20
 

@@ -149,7 +149,7 @@ def _open_gloo(shared: Store, rank: int, size: int, address: str | None) -> dist
     options._timeout, options._threads = timeout(), 1
     group = gloo(shared, rank, size, options)
     # Otherwise a rank with little to do may exit while a peer is still connecting to it, which fails the peer.
-    group.barrier().wait()
+    group.barrier().wait()  # type: ignore[attr-defined]
     return group
 
 
