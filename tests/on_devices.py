@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import traceback
 
+import plugin_under_test
 import pytest
 import torch
 
@@ -77,6 +78,7 @@ def _ask(count, request):
 
 def _serve(count, pipe):
     os.environ.update(CPU_NUM_DEVICES=str(count), LAZULI_COMPILE="auto")
+    os.environ.update(plugin_under_test.settings(device_count=count))
     torch_xla.runtime.use_spmd()
     torch.set_num_threads(1)
     while True:

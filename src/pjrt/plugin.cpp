@@ -144,8 +144,11 @@ std::optional<Error> Plugin::take(PJRT_Error* error) const {
   api_->PJRT_Error_Message(&message);
   PJRT_Error_GetCode_Args code{.struct_size = PJRT_Error_GetCode_Args_STRUCT_SIZE, .error = error};
   destroy(api_->PJRT_Error_GetCode(&code));
-  Error taken(code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ? ErrorKind::kOutOfMemory : ErrorKind::kRuntime,
-              std::string(message.message, message.message_size));
+  std::string text(message.message, message.message_size);
+  // XLA loses the code of an allocation that fails as a program starts.
+  bool is_out_of_memory =
+      code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED || text.find("Out of memory") != std::string::npos;
+  Error taken(is_out_of_memory ? ErrorKind::kOutOfMemory : ErrorKind::kRuntime, text);
   destroy(error);
   return taken;
 }

@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from on_devices import assert_close, grid, on_devices, sharded, spec_for, spec_of
+from plugin_under_test import DEVICE
 from support import executions, samples
 from torch import nn
 
@@ -40,7 +41,7 @@ def test_each_device_holds_its_shard(shape, partition_spec, shard_shape, kind, i
     handle = xs.mark_sharding(tensor, grid(), partition_spec)
     shards = handle.local_shards
     assert (handle.sharding_type.name, handle.sharding_spec) == (kind, spec_for(*partition_spec))
-    assert [shard.shard_device for shard in shards] == [f"CPU:{index}" for index in range(8)]
+    assert [shard.shard_device for shard in shards] == [f"{DEVICE}:{index}" for index in range(8)]
     for shard in shards:
         part = whole if shard.indices is ... else whole[tuple(shard.indices)]
         assert shard.data.shape == shard_shape

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from on_devices import grid, on_devices, sharded, spec_for
+from plugin_under_test import DEVICE
 from support import run_python
 
 import torch_xla
@@ -106,14 +107,14 @@ def test_sharding_needs_spmd_mode(device):
         xs.mark_sharding(torch.ones(8, device=device), xs.get_1d_mesh(), (0,))
 
 
-def test_a_job_of_several_processes_is_refused():
+def test_a_job_of_several_processes_is_refused_on_the_cpu_plugin():
     code = """
         import pytest, torch_xla.distributed.spmd as xs
         with pytest.raises(RuntimeError, match="transport"):
             xs.get_1d_mesh()
     """
     ranks = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
-    run_python(code, XLA_USE_SPMD="1", MASTER_ADDR="127.0.0.1", **ranks)
+    run_python(code, PJRT_DEVICE="CPU", XLA_USE_SPMD="1", MASTER_ADDR="127.0.0.1", **ranks)
 
 
 @on_devices()
@@ -141,11 +142,11 @@ def cells(table):
 @pytest.mark.parametrize(
     "sharding, expected",
     [
-        ("{devices=[2,2]3,2,1,0}", [["CPU 3", "CPU 2"], ["CPU 1", "CPU 0"]]),
-        ("{devices=[2,2]<=[2,2]T(1,0)}", [["CPU 0", "CPU 2"], ["CPU 1", "CPU 3"]]),
-        ("{devices=[12]<=[12]}", [[f"CPU {i}" for i in range(12)]]),
-        ("{devices=[2,1,2]0,1,2,3 last_tile_dim_replicate}", [["CPU [0, 1]"], ["CPU [2, 3]"]]),
-        ("{replicated}", [["CPU [0, 1]"]]),
+        ("{devices=[2,2]3,2,1,0}", [[f"{DEVICE} 3", f"{DEVICE} 2"], [f"{DEVICE} 1", f"{DEVICE} 0"]]),
+        ("{devices=[2,2]<=[2,2]T(1,0)}", [[f"{DEVICE} 0", f"{DEVICE} 2"], [f"{DEVICE} 1", f"{DEVICE} 3"]]),
+        ("{devices=[12]<=[12]}", [[f"{DEVICE} {i}" for i in range(12)]]),
+        ("{devices=[2,1,2]0,1,2,3 last_tile_dim_replicate}", [[f"{DEVICE} [0, 1]"], [f"{DEVICE} [2, 3]"]]),
+        ("{replicated}", [[f"{DEVICE} [0, 1]"]]),
     ],
 )
 def test_a_sharding_is_drawn_as_a_table(sharding, expected, capsys):
@@ -162,4 +163,4 @@ def test_what_is_no_sharding_is_not_drawn(sharding):
 @on_devices()
 def test_a_tensors_sharding_is_drawn():
     table = xs.visualize_tensor_sharding(sharded(torch.ones(4, 4), "x", None))
-    assert cells(table) == [["CPU [0, 1, 2, 3]"], ["CPU [4, 5, 6, 7]"]]
+    assert cells(table) == [[f"{DEVICE} [0, 1, 2, 3]"], [f"{DEVICE} [4, 5, 6, 7]"]]
