@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
-#include <ATen/detail/XLAHooksInterface.h>
 
 #include <array>
 #include <cstring>
@@ -11,6 +10,7 @@
 
 #include "aten/device.h"
 #include "aten/errors.h"
+#include "aten/torch_versions.h"
 #include "graph/trace.h"
 
 namespace lazuli::aten {
@@ -142,7 +142,9 @@ int64_t state_of(const at::Generator& generator) {
 namespace at {
 namespace {
 
-struct XLAHooks final : XLAHooksInterface {
+struct XLAHooks final : lazuli::aten::XLAHooksBase {
+  using XLAHooksBase::XLAHooksBase;
+
   void init() const override {}
   bool hasXLA() const override { return true; }
   bool isBuilt() const override { return true; }

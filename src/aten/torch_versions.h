@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/TensorIterator.h>
+#include <ATen/detail/XLAHooksInterface.h>
 
 #include <string_view>
 
@@ -32,6 +33,12 @@ class IteratorWithOwnOutputs : public at::TensorIteratorBase {
     make_output(sizes, strides, options);
   }
 #endif
+};
+
+// The registry of 2.11 constructs the hooks from an empty argument, and later ones from none.
+struct XLAHooksBase : at::XLAHooksInterface {
+  template <typename... Unused>
+  explicit XLAHooksBase(const Unused&... /*arguments*/) {}
 };
 
 }  // namespace lazuli::aten
