@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_xla import _XLAC
+from torch_xla._internal import torch_versions
 from torch_xla._internal.patching import wrap
 
 
@@ -18,9 +19,7 @@ def install() -> None:
         "_write_file": _read_on_host,
         "_set_from_file": _change_on_host,
         "_byteswap": _change_on_host,
-        "_share_fd_cpu_": _refuse,
-        "_share_filename_cpu_": _refuse,
-        "_resize_with_addr_": _refuse,
+        **dict.fromkeys(torch_versions.STORAGE_METHODS_THAT_NEED_AN_ADDRESS, _refuse),
     }
     for name, replacement in replacements.items():
         wrap(torch.UntypedStorage, name, _on_device_only(replacement))
