@@ -8,6 +8,10 @@ from support import executions
 
 import torch_xla.distributed.xla_backend  # noqa: F401
 
+# PyTorch 2.11 has only their older names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def joined():
     if not dist.is_initialized():
@@ -61,7 +65,7 @@ def test_gathering_and_broadcasting(rank, size):
     dist.all_gather(even, values(rank))
     dist.all_gather(uneven, values(*[rank] * rank))
     dist.gather(values(rank), at_root if rank == 1 else None, 1)
-    dist.all_gather_single(whole, values(rank))
+    all_gather_single(whole, values(rank))
     dist.broadcast(shared, 2)
     assert (listed(even), listed(uneven), whole.tolist(), shared.item()) == (
         [[0], [1], [2]],
@@ -78,7 +82,7 @@ def test_scattering(rank, size):
     outputs = blanks(1, 1, 1, rank)
     dist.scatter(outputs[0], [values(7), values(8), values(9)] if rank == 0 else None, 0)
     dist.reduce_scatter(outputs[1], [values(peer + rank) for peer in range(size)])
-    dist.reduce_scatter_single(outputs[2], values(rank, 1, 2), dist.ReduceOp.MAX)
+    reduce_scatter_single(outputs[2], values(rank, 1, 2), dist.ReduceOp.MAX)
     dist.reduce_scatter(outputs[3], [values(*[1] * peer) for peer in range(size)])
     assert listed(outputs) == [[7 + rank], [3 * rank + 3], [[2, 1, 2][rank]], [3] * rank]
 

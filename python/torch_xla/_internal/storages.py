@@ -19,6 +19,7 @@ def install() -> None:
         "_write_file": _read_on_host,
         "_set_from_file": _change_on_host,
         "_byteswap": _change_on_host,
+        "share_memory_": _stay,
         **dict.fromkeys(torch_versions.STORAGE_METHODS_THAT_NEED_AN_ADDRESS, _refuse),
     }
     for name, replacement in replacements.items():
@@ -63,6 +64,11 @@ def _change_on_host(method: Callable[..., Any], storage: torch.UntypedStorage, *
     result = method(on_host, *args)
     storage.copy_(on_host)
     return storage if result is on_host else result
+
+
+def _stay(_: object, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """As on CUDA: only the host's memory can be shared."""
+    return storage
 
 
 def _refuse(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
