@@ -24,10 +24,10 @@ struct Sources {
 };
 
 std::mutex sources_mutex;
-// Never destroyed, since the finder may hold a Python object.
+// Not destroyed at exit, since the finder may hold a Python object.
 const Sources* sources = nullptr;
 
-const Sources& current_sources() {
+Sources current_sources() {
   const std::scoped_lock lock(sources_mutex);
   require(sources != nullptr, "no PJRT plugin is known before torch_xla is imported");
   return *sources;
@@ -78,7 +78,7 @@ pjrt::Options options_for_right_results(const std::string& platform_name) {
 }  // namespace
 
 Platform Platform::from_settings() {
-  const auto& [cpu_library, find] = current_sources();
+  const auto [cpu_library, find] = current_sources();
   const bool has_path = settings::text("PJRT_LIBRARY_PATH").has_value();
   const std::string type = settings::text("PJRT_DEVICE").value_or(has_path ? "LIBRARY" : "CPU");
   const bool is_cpu = type == "CPU" || (type == "TPU" && emulated_tpu_count() > 0);
@@ -90,7 +90,7 @@ Platform Platform::from_settings() {
 
 void Platform::set_finder(std::string cpu_library, Finder finder) {
   const std::scoped_lock lock(sources_mutex);
-  sources = new Sources{std::move(cpu_library), std::move(finder)};
+  delete std::exchange(sources, new Sources{std::move(cpu_library), std::move(finder)});
 }
 
 pjrt::Client Platform::connect() {
