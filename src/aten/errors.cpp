@@ -26,6 +26,8 @@ void throw_for_torch(const Error& error, std::string_view operator_name) {
       C10_THROW_ERROR(NotImplementedError, message);
     case ErrorKind::kOutOfMemory:
       C10_THROW_ERROR(OutOfMemoryError, message);
+    case ErrorKind::kLinAlg:
+      C10_THROW_ERROR(LinAlgError, message);
     case ErrorKind::kRuntime:
       break;
   }

@@ -11,7 +11,7 @@
 
 namespace lazuli {
 
-enum class ErrorKind : uint8_t { kRuntime, kIndex, kValue, kType, kNotImplemented, kOutOfMemory };
+enum class ErrorKind : uint8_t { kRuntime, kIndex, kValue, kType, kNotImplemented, kOutOfMemory, kLinAlg };
 
 class Error : public std::runtime_error {
  public:
