@@ -50,6 +50,7 @@ py::object exception_type(ErrorKind kind) {
     case ErrorKind::kType: return builtin(PyExc_TypeError);
     case ErrorKind::kNotImplemented: return builtin(PyExc_NotImplementedError);
     case ErrorKind::kOutOfMemory: return py::module_::import("torch").attr("OutOfMemoryError");
+    case ErrorKind::kLinAlg: return py::module_::import("torch.linalg").attr("LinAlgError");
     case ErrorKind::kRuntime: break;
       // clang-format on
   }
