@@ -50,7 +50,8 @@ void upload(const Tensor& destination, const Tensor& source) {
   auto narrowed = tape::narrowed(view.dtype);
   if (narrowed && (view.negative || !cell.is_covered_by(view))) narrowed.reset();
   const hlo::Type stored{narrowed.value_or(view.dtype), destination.sizes().vec()};
-  const Tensor on_host = source.to(c10::kCPU, to_torch(stored.dtype)).resolve_conj().resolve_neg();
+  Tensor on_host = source.to(c10::kCPU, to_torch(view.dtype)).resolve_conj().resolve_neg();
+  if (narrowed) on_host = convert_saturating(on_host, *narrowed);
   const Tensor rows = on_host.expand(destination.sizes()).contiguous();
   auto datum =
       cell.device().upload({static_cast<const std::byte*>(rows.const_data_ptr()), rows.nbytes()}, stored);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "aten/dtype.h"
+#include "tape/narrowing.h"
 
 namespace lazuli::aten {
 namespace {
@@ -52,6 +53,12 @@ Tensor laid_out(const Tensor& whole, const tape::Layout& layout) {
   if (tape::View{layout.type.dtype, whole.sizes(), whole.strides()}.same_as(layout.view())) return whole;
   return Tensor(at::detail::empty_strided_cpu(whole.sizes(), layout.strides, whole.scalar_type()))
       .copy_(whole);
+}
+
+Tensor convert_saturating(const Tensor& values, hlo::DType dtype) {
+  if (byte_width(dtype) >= values.element_size()) return values.to(to_torch(dtype));
+  const double largest = tape::largest_finite(dtype);
+  return values.where(values.isinf(), values.clamp(-largest, largest)).to(to_torch(dtype));
 }
 
 Tensor seen_through(const Tensor& dense, const tape::View& view) {

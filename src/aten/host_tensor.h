@@ -43,6 +43,9 @@ at::Tensor borrow(const tape::DatumRef& datum, runtime::Rows rows, const hlo::Ty
 // The same values with the layout's strides, in place if they lie so.
 at::Tensor laid_out(const at::Tensor& whole, const tape::Layout& layout);
 
+// What tape::convert_saturating gives.
+at::Tensor convert_saturating(const at::Tensor& values, hlo::DType dtype);
+
 // What the view sees of a storage that starts with this dense tensor, and is zero beyond it.
 at::Tensor seen_through(const at::Tensor& dense, const tape::View& view);
 

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "base/lru_cache.h"
-#include "hlo/elementwise.h"
 #include "hlo/scalars.h"
 #include "hlo/shape.h"
+#include "tape/narrowing.h"
 
 namespace lazuli::tape {
 namespace {
@@ -62,7 +62,7 @@ View Access::view(std::span<const int64_t> scalars) const {
 
 hlo::Values Access::lower(const hlo::Values& operands, const hlo::Values& scalars) const {
   if (kind_ == Kind::kZeros) return {hlo::full(0, lists_.type)};
-  if (kind_ == Kind::kConvert) return {convert(operands[0], view_.dtype)};
+  if (kind_ == Kind::kConvert) return {convert_saturating(operands[0], view_.dtype)};
   const Movement movement =
       reach_ ? Movement{hlo::decode_scalar(scalars[0], hlo::DType::kInt64), *reach_} : Movement{};
   if (kind_ == Kind::kRead) return {read_view(operands[0], layout_, view_, movement)};

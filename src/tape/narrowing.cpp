@@ -1,8 +1,10 @@
 #include "tape/narrowing.h"
 
 #include <atomic>
+#include <limits>
 
 #include "base/settings.h"
+#include "hlo/elementwise.h"
 
 namespace lazuli::tape {
 namespace {
@@ -35,6 +37,18 @@ std::optional<DType> narrowed(DType dtype) {
   if (mode != nullptr && dtype == DType::kFloat32) return mode->for_float32;
   if (mode != nullptr && dtype == DType::kFloat64) return mode->for_float64;
   return std::nullopt;
+}
+
+double largest_finite(DType dtype) {
+  if (dtype == DType::kFloat16) return 0x1.ffcp15;
+  return dtype == DType::kBFloat16 ? 0x1.fep127 : std::numeric_limits<float>::max();
+}
+
+hlo::Value convert_saturating(hlo::Value x, DType dtype) {
+  const bool was_widened = x.node().op == "stablehlo.convert" && x.node().operands[0].dtype() == dtype;
+  if (was_widened || byte_width(dtype) >= byte_width(x.dtype())) return convert(x, dtype);
+  const double largest = largest_finite(dtype);
+  return convert(select(is_finite(x), clamp(x, -largest, largest), x), dtype);
 }
 
 }  // namespace lazuli::tape

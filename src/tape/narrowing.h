@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "hlo/type.h"
+#include "hlo/builder.h"
 
 namespace lazuli::tape {
 
@@ -12,5 +12,12 @@ void read_narrowing_settings();
 
 // The dtype in which new values of `dtype` are stored, if it is another.
 std::optional<hlo::DType> narrowed(hlo::DType dtype);
+
+// For float16, bfloat16 and float32.
+double largest_finite(hlo::DType dtype);
+
+// Converts to or from the dtype in which a value is stored. A finite value stays finite, since the tensor's
+// own dtype holds it: masks are made of that dtype's lowest number, and a row of -inf has no softmax.
+hlo::Value convert_saturating(hlo::Value x, hlo::DType dtype);
 
 }  // namespace lazuli::tape

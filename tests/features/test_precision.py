@@ -47,6 +47,38 @@ def test_floats_are_rounded_and_stored_narrow_but_report_their_dtype(
         del actual
 
 
+@pytest.mark.parametrize(("variable", "for_float32", "for_float64"), MODES)
+def test_finite_values_saturate_where_they_are_narrowed(
+    device, set_variable, variable, for_float32, for_float64
+):
+    set_variable(variable, "1")
+    for dtype, stored in (torch.float32, for_float32), (torch.float64, for_float64):
+        lowest, limit = torch.finfo(dtype).min, torch.finfo(stored).max
+        values = torch.tensor([lowest, -lowest, -torch.inf, torch.inf, torch.nan, 2], dtype=dtype)
+        expected = torch.tensor([-limit, limit, -torch.inf, torch.inf, torch.nan, 2], dtype=dtype)
+        in_part = torch.zeros(7, dtype=dtype, device=device)
+        in_part[1:] = values
+        one = torch.ones((), dtype=dtype, device=device)
+        ways = {
+            "upload": values.to(device),
+            "upload of a part": in_part[1:],
+            "fill": torch.stack([torch.full_like(one, value) for value in values.tolist()]),
+            "scalar": torch.stack([one.masked_fill(one > 0, value) for value in values.tolist()]),
+            "computation": torch.stack([one * value for value in values.tolist()]),
+        }
+        torch.testing.assert_close(
+            ways, dict.fromkeys(ways, expected), rtol=0, atol=0, equal_nan=True, check_device=False
+        )
+        masked = torch.randn(4, dtype=dtype).to(device).masked_fill(one > 0, lowest)
+        assert masked.softmax(0).tolist() == [0.25] * 4
+
+
+def test_a_value_that_the_tensors_own_dtype_cannot_hold_is_still_infinite(device, set_variable):
+    set_variable("XLA_USE_BF16", "1")
+    assert torch.tensor(1e300, dtype=torch.float64).to(device, torch.float32).item() == torch.inf
+    assert torch.full((), 1e30, device=device).square().item() == torch.inf
+
+
 def test_other_dtypes_and_earlier_tensors_keep_their_bits(device, set_variable):
     earlier = torch.tensor(1 + 2**-20, device=device)
     set_variable("XLA_USE_BF16", "true")

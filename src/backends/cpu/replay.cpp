@@ -125,7 +125,7 @@ class Replay {
   Tensor access(const Access& op) {
     if (op.kind() == Access::Kind::kZeros) return empty_of(op.result_types[0]).zero_();
     const tape::View view = op.view(scalars_);
-    if (op.kind() == Access::Kind::kConvert) return operand(0).to(to_torch(view.dtype));
+    if (op.kind() == Access::Kind::kConvert) return convert_saturating(operand(0), view.dtype);
     if (op.kind() == Access::Kind::kWrite) {
       Tensor contents = writable(0, /*is_sure=*/true, &op.layout());
       seen_through(contents, view).copy_(operand(1));
