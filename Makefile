@@ -32,10 +32,10 @@ demo: build $(VENV)/.group-demo
 plan: build $(VENV)/.group-demo $(VENV)/.extra-cuda-compiler
 	@$(WITH_CUDA_COMPILER) python -m torch_xla.plan --target h100 examples/train_gpt.py
 
-test: build $(VENV)/.group-test $(VENV)/.extra-timm $(VENV)/.extra-cuda-compiler
+test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda-compiler)
 	$(PYTEST) -m "not slow"
 
-test-all: build $(VENV)/.group-test $(VENV)/.extra-timm $(VENV)/.extra-lightning1 $(VENV)/.extra-cuda-compiler test-cpp \
+test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler) test-cpp \
     test-vendor test-replay
 	$(PYTEST)
 
