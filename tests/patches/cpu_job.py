@@ -1,10 +1,12 @@
-"""Prints, as JSON, what a job that stays off the device sees: without `import torch_xla`, and with it."""
+"""Prints, as JSON, what work on the CPU sees: without `import torch_xla`, with it, and once the device is in use."""
 
 import copy
-import importlib
+import inspect
 import io
 import json
 import multiprocessing
+import pickle
+import pkgutil
 import tempfile
 import traceback
 import warnings
@@ -70,6 +72,49 @@ def compiled_optimizer():
     return graphs, sorted(torch._dynamo.utils.counters["graph_break"].values())
 
 
+def compiled_training_step():
+    """With Dynamo's rules for these functions, which it looks up by identity."""
+    layer, graphs = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.SyncBatchNorm(2)), []
+
+    def step(x):
+        with torch.autocast("cpu"):
+            y = torch.utils.checkpoint.checkpoint(layer[0], x, use_reentrant=False)
+        y = torch.utils.checkpoint.checkpoint(torch.sin, y.float(), use_reentrant=True)
+        return layer[1](y), torch.nn.utils.clip_grad_norm_([weight], 1.0)
+
+    weight = parameter()
+    torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(
+        torch.ones(3, 2)
+    )
+    return [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_method"]
+
+
+def under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x @ x
+
+
+def scripted_and_traced():
+    layer = torch.nn.Sequential(torch.nn.SyncBatchNorm(2)).eval()
+    traced = [torch.jit.trace(layer, torch.ones(3, 2)), torch.fx.symbolic_trace(layer)]
+    return [each(torch.ones(2, 2)).tolist() for each in (torch.jit.script(under_autocast), *traced)]
+
+
+def inspected_and_pickled():
+    functions = [
+        torch.random.fork_rng,
+        pkgutil.resolve_name("torch.optim.optimizer:_get_capturable_supported_devices"),
+        pkgutil.resolve_name("torch.optim.adam:adam"),
+        torch.nn.utils.get_total_norm,
+        torch.nn.SyncBatchNorm.forward,
+        torch.Tensor.__deepcopy__,
+        torch.autocast.__enter__,
+        torch.distributed.batch_isend_irecv,
+    ]
+    assert pickle.loads(pickle.dumps(functions)) == functions
+    return [[each.__qualname__, str(inspect.signature(each)), inspect.getsource(each)] for each in functions]
+
+
 def frames_around_a_checkpoint():
     """Warnings name their caller's line by counting these."""
     depths = []
@@ -108,9 +153,13 @@ def profile():
     return sorted(event["name"] for event in events)
 
 
-def observe(imports):
-    for name in imports:
-        importlib.import_module(name)
+def observe(stage):
+    if stage != "without":
+        from torch_xla._internal.base.milestones import Milestone
+    if stage == "in use":
+        torch.ones(1, device="xla")
+        for milestone in set(Milestone) - {Milestone.FIRST_FSDP_SHARD}:
+            milestone.reach()
     seen = {}
     for part in PARTS:
         with warnings.catch_warnings(record=True) as caught:
@@ -120,7 +169,7 @@ def observe(imports):
             except Exception as error:
                 result = repr(error)
         seen[part.__name__] = [result, [f"{each.filename}: {each.message}" for each in caught]]
-    assert not imports or not torch.xla.is_initialized()
+    assert stage != "imported" or not torch.xla.is_initialized()
     return seen
 
 
@@ -131,6 +180,9 @@ PARTS = (
     refusal_of_a_capturable_optimizer,
     scripted_optimizer,
     compiled_optimizer,
+    compiled_training_step,
+    scripted_and_traced,
+    inspected_and_pickled,
     frames_around_a_checkpoint,
     saved_and_copied,
     storage_on_no_device,
@@ -140,4 +192,4 @@ PARTS = (
 
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        print(json.dumps([pool.apply(observe, [imports]) for imports in ([], ["torch_xla"])]))
+        print(json.dumps([pool.apply(observe, [stage]) for stage in ("without", "imported", "in use")]))

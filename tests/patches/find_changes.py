@@ -107,7 +107,8 @@ def import_everything():
 
 def modules_that_it_imports():
     import_everything()
-    importlib.import_module("kernels")
+    for name in "kernels", "torch._inductor.compile_fx":
+        importlib.import_module(name)
     return [name for name in sys.modules if name.startswith(("torch.", "kernels")) and name != "torch.xla"]
 
 
@@ -124,7 +125,12 @@ def main():
         patches = [
             each for each in table.PATCHES if each.when.name == name and each.versions.include_installed
         ]
-        return [target for patch in patches for target in patch.targets]
+        if name == "IMPORT":
+            patches += [each for each in table.OPT_INS if each.module in sys.modules]
+        # Accelerate and Transformers would import torch_xla too early. Their own tests need their patches.
+        return [
+            x for patch in patches if getattr(patch, "after", "torch") in sys.modules for x in patch.targets
+        ]
 
     states = [snapshot()]
     report = {
@@ -133,9 +139,8 @@ def main():
     from torch_xla._internal.base.milestones import Milestone
     from torch_xla._internal.patches.table import OPT_INS
 
-    report["public modules"] = compare(
-        states, import_everything, lambda: [x for each in OPT_INS for x in each.targets]
-    )
+    opted_in = [x for each in OPT_INS if each.module not in sys.modules for x in each.targets]
+    report["public modules"] = compare(states, import_everything, lambda: opted_in)
     stages = {milestone: milestone.reach for milestone in Milestone if milestone is not Milestone.IMPORT}
     stages[Milestone.FIRST_USE] = lambda: torch.empty(0, device="xla")
     for milestone, stage in stages.items():

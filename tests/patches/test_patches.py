@@ -1,10 +1,15 @@
 """The table of patches is complete, and a job that stays off the device does not feel them."""
 
+import importlib
 import json
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support import run_python
+
+from torch_xla._internal.patches.kinds import WrapIfImported
 
 
 def output_of(script):
@@ -18,13 +23,24 @@ def test_each_stage_changes_just_what_the_table_lists_for_it():
     assert report == {stage: {"unlisted": [], "not made": []} for stage in report}
 
 
-def test_a_job_that_stays_off_the_device_runs_as_without_the_import():
-    without, with_import = output_of("cpu_job.py")
-    assert with_import == without
+def test_work_on_the_cpu_runs_as_without_the_import():
+    without, imported, in_use = output_of("cpu_job.py")
+    assert imported == without
+    # By then the message lists xla too, and our wrappers are among the frames.
+    differing = {name for name in without if in_use[name] != without[name]}
+    assert differing == {"refusal_of_a_capturable_optimizer", "frames_around_a_checkpoint"}
     failed = {name for name, (result, _) in without.items() if isinstance(result, str)}
     # From 2.14, PyTorch cannot script its own Adam.
     unscriptable = {"scripted_optimizer"} if torch.__version__ >= "2.14" else set()
     assert failed == {"refusal_of_a_capturable_optimizer", "storage_on_no_device", *unscriptable}
+
+
+@pytest.mark.slow
+def test_every_module_of_pytorch_imports_in_any_order():
+    failures = output_of("import_torch.py")
+    # Those need packages that are not installed, such as Triton.
+    assert set(failures["without"].values()) <= {"ModuleNotFoundError", "ImportError"}
+    assert failures == dict.fromkeys(failures, failures["without"])
 
 
 def test_the_first_use_may_come_inside_what_is_patched_for_it():
@@ -56,6 +72,18 @@ def test_a_compiled_function_may_be_the_first_use():
         total.backward()
         torch.testing.assert_close(x.grad.sum(), total.cpu())
     """)
+
+
+def test_a_patch_waits_for_its_module_and_spares_a_version_without_the_target(tmp_path, monkeypatch):
+    (tmp_path / "some_library").mkdir()
+    (tmp_path / "some_library" / "part.py").write_text("def answer(): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    targets = "some_library.part:gone", "some_library.part:answer"
+    WrapIfImported(
+        targets=targets, after="some_library.part", wrapper=lambda call: call() + 1, why=""
+    ).apply()
+    assert "some_library" not in sys.modules
+    assert importlib.import_module("some_library.part").answer() == 2
 
 
 def test_hugging_faces_kernels_leave_a_model_on_the_device_as_it_is(device):

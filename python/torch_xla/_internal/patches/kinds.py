@@ -1,17 +1,18 @@
 """The kinds of entry in the table of patches."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch_xla._internal.base.milestones import Milestone
-from torch_xla._internal.patches import torch_versions
+from torch_xla._internal.patches import late_imports, torch_versions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,9 +43,26 @@ class Wrap(Patch):
 
     def apply(self) -> None:
         for target in self.targets:
-            module, _, path = target.partition(":")
-            kind, _, name = path.rpartition(".")
-            _wrap(pkgutil.resolve_name(f"{module}:{kind}"), name, self.wrapper)
+            _wrap(*_owner_and_name(target), self.wrapper)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WrapIfImported(Wrap):
+    """The same for a module that the job may import later, or never. A version without a target is left alone.
+
+    Attributes:
+        after: The submodule whose import brings the targets.
+    """
+
+    after: str
+
+    def apply(self) -> None:
+        late_imports.when_imported(self.after, self._wrap_what_exists)
+
+    def _wrap_what_exists(self, _: ModuleType) -> None:
+        for target in self.targets:
+            with contextlib.suppress(AttributeError, ImportError):
+                _wrap(*_owner_and_name(target), self.wrapper)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,13 +84,25 @@ class OptIn:
     why: str
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
+def _owner_and_name(target: str) -> tuple[Any, str]:
+    module, _, path = target.partition(":")
+    kind, _, name = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{kind}"), name
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+
+def _in_place_of(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript compiles the source of the innermost function, but looks its names up in the outermost's globals."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    names = getattr(original, "__globals__", call.__globals__)
+    return functools.wraps(original)(FunctionType(call.__code__, names, closure=call.__closure__))
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    wrapped = _in_place_of(original, wrapper)
     if isinstance(owner, type):
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)

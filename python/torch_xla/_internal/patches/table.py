@@ -14,6 +14,7 @@ from torch_xla._internal.patches import (
     fake_tensors,
     higher_order,
     hub_kernels,
+    late_imports,
     optimizers,
     pickling,
     point_to_point,
@@ -54,6 +55,12 @@ PATCHES: tuple[Patch, ...] = (
         targets=(grouped_matmul.OPERATOR,),
         register=grouped_matmul.register,
         why="An XLA kernel whose shapes do not depend on the routing. PyTorch's reads the groups' sizes.",
+        when=Milestone.IMPORT,
+    ),
+    Register(
+        targets=("sys:meta_path",),
+        register=late_imports.watch,
+        why="A finder, which patches a module of Inductor or of another library if the job imports it later.",
         when=Milestone.IMPORT,
     ),
     # Random numbers.
@@ -153,7 +160,7 @@ PATCHES: tuple[Patch, ...] = (
             "torch.optim.optimizer:_global_optimizer_post_hooks",
         ),
         register=unmarked_steps.watch_optimizers,
-        why="Ends the steps of a loop that has no marker.",
+        why="Ends the steps of a loop that has no marker, and takes back the counts of a step that was refused.",
     ),
     # Storages and saving.
     Wrap(
@@ -289,10 +296,10 @@ PATCHES: tuple[Patch, ...] = (
     ),
     # Other libraries.
     Register(
-        targets=("kernels._internals.layer.kernelize:_validate_device_type", "sys:meta_path"),
+        targets=("kernels._internals.layer.kernelize:_validate_device_type",),
         register=hub_kernels.accept_xla,
         why="Hugging Face's `kernels` raises for a device that is not on its list, which stops Transformers from "
-        "training. The finder makes the change if that package is imported later.",
+        "training.",
     ),
 )
 
