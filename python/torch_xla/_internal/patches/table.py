@@ -14,6 +14,7 @@ from torch_xla._internal.patches import (
     fake_tensors,
     higher_order,
     hub_kernels,
+    inductor,
     late_imports,
     optimizers,
     pickling,
@@ -24,7 +25,7 @@ from torch_xla._internal.patches import (
     torch_profiler,
     torch_versions,
 )
-from torch_xla._internal.patches.kinds import OptIn, Patch, Register, Wrap
+from torch_xla._internal.patches.kinds import OptIn, Patch, Register, Wrap, WrapIfImported
 from torch_xla._internal.replicas import sharded_parameters
 from torch_xla._internal.steps import unmarked_steps
 from torch_xla._internal.tracing import trace
@@ -215,6 +216,12 @@ PATCHES: tuple[Patch, ...] = (
         why="Sends another process a copy of an xla storage, since its memory cannot be shared.",
     ),
     # `torch.compile` and higher-order operators.
+    WrapIfImported(
+        targets=("torch._inductor.compile_fx:compile_fx",),
+        after="torch._inductor.compile_fx",
+        wrapper=inductor.compile_xla_graphs_here,
+        why="Takes graphs on the device from the default backend, which has no code generator for them.",
+    ),
     Wrap(
         targets=("torch._subclasses.fake_tensor:_is_indexed_device_type",),
         wrapper=fake_tensors.xla_is_indexed,
