@@ -22,6 +22,7 @@ from torch_xla._internal.patches import (
     seeding,
     sharded_gradients,
     storages,
+    sync_batch_norm,
     torch_profiler,
     torch_versions,
 )
@@ -288,6 +289,11 @@ PATCHES: tuple[Patch, ...] = (
         targets=("torch.distributed.distributed_c10d:batch_isend_irecv",),
         wrapper=point_to_point.sends_first,
         why="In an `xla` group, ranks that all list a receive first would wait for each other.",
+    ),
+    Wrap(
+        targets=("torch.nn:SyncBatchNorm.forward",),
+        wrapper=sync_batch_norm.forward,
+        why="PyTorch's refuses the device, and would read the ranks' batch sizes in every step.",
     ),
     Wrap(
         targets=("torch.autograd.graph:_engine_run_backward",),
