@@ -10,10 +10,9 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.test_utils.scripts import test_ops, test_script, test_sync
-from accelerate.utils import set_seed
+from accelerate.utils import broadcast, gather_object, set_seed
 from torch.utils.data import DataLoader, TensorDataset
 
-import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
 
@@ -74,10 +73,21 @@ def accumulation_and_clipping_equal_one_large_batch(mixed_precision="no", tolera
 
 
 def bf16_trains_in_16_bits():
-    """By autocast, or on a TPU by XLA_USE_BF16. The tolerance is a few of bfloat16's steps of 2 ** -8."""
+    """By autocast, over float32 weights. The tolerance is a few of bfloat16's steps of 2 ** -8."""
     output = accumulation_and_clipping_equal_one_large_batch("bf16", tolerance=2**-6)
     assert output.dtype == torch.float32
     assert torch.equal(output, output.bfloat16().float())
+    assert torch.tensor(1 + 2**-20).to("xla").item() == 1 + 2**-20
+
+
+def objects_and_nested_tensors_travel():
+    accelerator = new_accelerator()
+    rank, last = accelerator.process_index, accelerator.num_processes - 1
+    everyones = [{"text": "x" * each} for each in range(last + 1)]
+    assert gather_object([everyones[rank]]) == accelerator.gather_for_metrics([everyones[rank]]) == everyones
+    own = torch.tensor([rank], device=accelerator.device)
+    received = broadcast({"nested": [own]}, from_process=last)
+    assert received["nested"][0] is own and own.tolist() == [last]
 
 
 def metrics_see_each_row_of_a_ragged_set_once():
@@ -131,19 +141,14 @@ def packaged_script_checks():
     """All of the script, but for what Accelerate itself rules out here."""
     training_check = test_script.training_check
 
-    def gather_object(items):
-        """Accelerate's own refuses XLA."""
-        return xm.mesh_reduce("objects", items, lambda lists: [item for each in lists for item in each])
-
     def seedable_training_check(use_seedable_sampler):
         """On XLA, Accelerate replaces a loader's generator, so no other sampler repeats the baseline's order."""
         if use_seedable_sampler:
             training_check(use_seedable_sampler)
 
-    changes = {"gather_object": gather_object, "training_check": seedable_training_check}
+    changes = {"training_check": seedable_training_check}
     if xr.device_type() == "TPU":
-        # It refuses fp16 there, and asks for weights in bfloat16, which the script would compare with float32 to 1e-6.
-        changes |= {"is_bf16_available": lambda: False, "is_fp16_available": lambda: False}
+        changes["is_fp16_available"] = lambda: False  # It refuses fp16 there.
     if xr.world_size() > 2:  # This check deals out two rows, and expects every process to get one.
         changes["test_split_between_processes_tensor"] = mock.Mock()
     with mock.patch.multiple(test_script, **changes):
@@ -157,6 +162,7 @@ def main():
     met.clear_all()
     accumulation_and_clipping_equal_one_large_batch()
     metrics_see_each_row_of_a_ragged_set_once()
+    objects_and_nested_tensors_travel()
     a_loaded_state_repeats_the_run()
     bf16_trains_in_16_bits()
     assert met.executed_fallback_ops() == []

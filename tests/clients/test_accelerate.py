@@ -1,5 +1,6 @@
 import os
 import socket
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,32 @@ def test_a_job_from_accelerate_launch(tmp_path, size, device_type):
     count = {"LAZULI_EMULATE_TPU" if device_type == "TPU" else "CPU_NUM_DEVICES": str(size)}
     run_job(tmp_path, "accelerate.commands.launch", "--tpu", "--main_training_function=main", **count)
     assert_every_rank_passed(tmp_path, size, device_type)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "settings", "expected"),
+    [
+        ([], {}, "torch.bfloat16 False"),
+        (["--downcast_bf16"], {}, "torch.float32 True"),
+        ([], {"XLA_USE_BF16": "1"}, "torch.float32 True"),
+    ],
+)
+def test_accelerate_launch_narrows_the_weights_only_if_that_is_asked_for(tmp_path, flags, settings, expected):
+    script = """
+        import accelerate, torch
+
+        def main():
+            accelerator, weight = accelerate.Accelerator(), torch.full((1, 1), 1 + 2**-20).to("xla")
+            with accelerator.autocast():
+                print((weight @ weight).dtype, weight.item() == 1)
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    command = ["-m", "accelerate.commands.launch", "--tpu", "--main_training_function=main", *flags]
+    printed = run_program(
+        [*command, "--mixed_precision=bf16", "job.py"], tmp_path, LAZULI_EMULATE_TPU="1", **settings
+    )
+    assert printed.splitlines()[-1] == expected
 
 
 @pytest.mark.slow

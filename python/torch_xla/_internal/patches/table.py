@@ -4,6 +4,9 @@ A job that imports `torch_xla` and never uses the device must run as it would wi
 for the first use of the device, unless that very use needs it, and then it passes every other call on unchanged.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from torch_xla._internal.base.milestones import Milestone
 from torch_xla._internal.ops import grouped_matmul
 from torch_xla._internal.patches import (
@@ -12,6 +15,7 @@ from torch_xla._internal.patches import (
     cuda_autocast,
     device_type,
     fake_tensors,
+    hf_accelerate,
     higher_order,
     hub_kernels,
     inductor,
@@ -34,6 +38,17 @@ from torch_xla._internal.tracing import trace
 
 def _storage(*methods: str) -> tuple[str, ...]:
     return tuple(f"torch:UntypedStorage.{method}" for method in methods)
+
+
+def _of_accelerate(target: str, wrapper: Callable[..., Any], why: str) -> Patch:
+    """Accelerate imports `torch_xla` early in its own import, and its launchers late. It makes the first use itself."""
+    return WrapIfImported(
+        targets=(f"accelerate.{target}",),
+        after="accelerate.launchers",
+        wrapper=wrapper,
+        why=why,
+        when=Milestone.IMPORT,
+    )
 
 
 _CHECKPOINT_BARRIER = "Puts a barrier before a recomputation, which XLA would merge with the forward pass."
@@ -313,6 +328,25 @@ PATCHES: tuple[Patch, ...] = (
         register=hub_kernels.accept_xla,
         why="Hugging Face's `kernels` raises for a device that is not on its list, which stops Transformers from "
         "training.",
+    ),
+    _of_accelerate(
+        "state:AcceleratorState.__init__",
+        hf_accelerate.keep_weights_wide,
+        "For `bf16` on a TPU it sets `XLA_USE_BF16`, under which weights lose their small updates.",
+    ),
+    _of_accelerate(
+        "utils.launch:prepare_tpu", hf_accelerate.launch_with_autocast, "The same in `accelerate launch`."
+    ),
+    _of_accelerate(
+        "utils.imports:is_bf16_available",
+        hf_accelerate.has_bf16_autocast,
+        "Lets it use autocast there instead, as on CUDA.",
+    ),
+    _of_accelerate("utils.operations:gather_object", hf_accelerate.gather_object, "It refuses XLA."),
+    _of_accelerate(
+        "utils.operations:_tpu_broadcast",
+        hf_accelerate.broadcast,
+        "Keeps to the given source inside lists and dictionaries, and writes in place, as on CUDA.",
     ),
 )
 
