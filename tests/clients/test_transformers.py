@@ -75,10 +75,7 @@ def launch(size, body, *args):
 def new_trainer(model, rows, **options):
     batch = ROWS // xr.world_size() // options.get("gradient_accumulation_steps", 1)
     arguments = TrainingArguments(**{"per_device_train_batch_size": batch, **LOGGED, **options})
-    trainer = Trainer(model, arguments, train_dataset=rows)
-    if arguments.fsdp:
-        trainer.create_optimizer()  # Transformers 5.27 makes none for a model that XLA's FSDP wraps.
-    return trainer
+    return Trainer(model, arguments, train_dataset=rows)
 
 
 def assert_saved_tied(folder, reference, **tolerances):
@@ -176,11 +173,69 @@ def xla_fsdp(**options):
     return {"fsdp": True, "fsdp_config": {"xla": True, **options}}
 
 
+def small_updates(options):
+    """The share of a layer's weights that three steps move, each by far less than bfloat16 could show."""
+    model, dtypes = llama().bfloat16().float(), set()
+    layer = model.model.layers[0].mlp.up_proj
+    before = layer.weight.detach().flatten().clone()
+    layer.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype))
+    new_trainer(model, sentences(), bf16=True, learning_rate=1e-5, save_strategy="no", **options).train()
+    return (layer.weight.detach().cpu().flatten() != before).float().mean().item(), dtypes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param(xla_fsdp(), marks=slow), pytest.param(xla_fsdp(xla_fsdp_v2=True), marks=slow)],
+    ids=json.dumps,
+)
+@forked(LAZULI_EMULATE_TPU="1")
+def test_bf16_on_a_tpu_is_autocast_over_float32_weights(options):
+    if options.get("fsdp_config", {}).get("xla_fsdp_v2"):
+        xr.use_spmd()
+    assert small_updates(options) == (1, {torch.bfloat16})
+    assert not {"XLA_USE_BF16", "XLA_DOWNCAST_BF16"} & os.environ.keys()
+
+
+@slow
+@pytest.mark.parametrize("variable", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16", "ACCELERATE_DOWNCAST_BF16"])
+@forked(LAZULI_EMULATE_TPU="1")
+def test_a_variable_that_the_user_set_still_narrows_the_weights(variable):
+    os.environ[variable] = "1"
+    share, dtypes = small_updates({})
+    assert (share < 0.2, dtypes) == (True, {torch.float32})
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+@forked()
+def test_an_attention_mask_does_not_split_a_step(padding):
+    bert = transformers.BertConfig(
+        vocab_size=VOCABULARY, hidden_size=12, intermediate_size=8, num_hidden_layers=1
+    )
+    tokens, mask = torch.randint(VOCABULARY, (2, 6)), torch.ones(2, 6, dtype=torch.int64)
+    mask[0, 6 - padding :] = 0
+    for model in llama().eval(), transformers.BertModel(bert).eval():
+        expected = model(tokens, mask)[0]
+        actual = torch_xla.compile(model.to("xla"), full_graph=True)(tokens.to("xla"), mask.to("xla"))[0]
+        torch.testing.assert_close(actual.cpu(), expected)
+
+
 @slow
 @pytest.mark.parametrize(("size", "checkpointing"), [(1, False), (2, False), (2, True)])
 @forked()
 def test_trainer_with_xla_fsdp(size, checkpointing):
     launch(size, check_training, llama, xla_fsdp(xla_fsdp_grad_ckpt=checkpointing))
+
+
+@slow
+@forked()
+def test_a_script_may_still_make_the_optimizer_for_xla_fsdp_itself():
+    def check():
+        trainer = new_trainer(llama(), sentences(), save_strategy="no", **xla_fsdp())
+        trainer.create_optimizer()
+        trainer.train()
+        assert history_of(trainer) == pytest.approx(train_by_hand(llama(), trainer.args), rel=1e-4)
+
+    launch(2, check)
 
 
 @slow

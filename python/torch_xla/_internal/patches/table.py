@@ -16,6 +16,7 @@ from torch_xla._internal.patches import (
     device_type,
     fake_tensors,
     hf_accelerate,
+    hf_transformers,
     higher_order,
     hub_kernels,
     inductor,
@@ -347,6 +348,27 @@ PATCHES: tuple[Patch, ...] = (
         "utils.operations:_tpu_broadcast",
         hf_accelerate.broadcast,
         "Keeps to the given source inside lists and dictionaries, and writes in place, as on CUDA.",
+    ),
+    WrapIfImported(
+        targets=(
+            "transformers.masking_utils:_ignore_causal_mask_sdpa",
+            "transformers.masking_utils:_ignore_bidirectional_mask_sdpa",
+        ),
+        after="transformers.masking_utils",
+        wrapper=hf_transformers.keep_mask,
+        why="They read the attention mask in each forward pass, to drop one of all ones, which splits the step.",
+    ),
+    WrapIfImported(
+        targets=("transformers.trainer:Trainer._wrap_model",),
+        after="transformers.trainer",
+        wrapper=hf_transformers.prepare_wrapped,
+        why="With XLA's FSDP, `Trainer` makes no optimizer and enters no autocast.",
+    ),
+    WrapIfImported(
+        targets=("transformers.trainer:save_tpu_checkpoint",),
+        after="transformers.trainer",
+        wrapper=hf_transformers.save_loadably,
+        why="With FSDPv2 it would save no adapter's files.",
     ),
 )
 
