@@ -162,7 +162,7 @@ def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> No
     """
     if not os.fspath(path):
         raise ValueError("initialize_cache: the path is empty")
-    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.path.abspath(path)
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.path.abspath(os.path.expanduser(path))
     os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(bool(readonly)))
     _XLAC.open_disk_cache()
 

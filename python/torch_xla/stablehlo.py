@@ -116,7 +116,7 @@ class StableHLOGraphModule:
         keeps_weights = options is None or options.save_weights
         files.save(
             self._bundle if keeps_weights else dataclasses.replace(self._bundle, state_dict={}),
-            Path(directory_path),
+            Path(os.path.expanduser(directory_path)),
         )
 
     @classmethod
@@ -126,7 +126,7 @@ class StableHLOGraphModule:
         Raises:
             ValueError: If a file is missing or damaged, or the format is a later one. The message names the file.
         """
-        return cls(files.load(Path(directory_path)))
+        return cls(files.load(Path(os.path.expanduser(directory_path))))
 
 
 def exported_program_to_stablehlo(

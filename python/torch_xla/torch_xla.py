@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
@@ -95,7 +96,10 @@ def set_custom_compile_options(options: Mapping[str, Any]) -> None:
         ValueError: If XLA rejects a name or a value.
     """
     global _compile_options
-    converted = {name: value if isinstance(value, int) else str(value) for name, value in options.items()}
+    converted = {
+        name: value if isinstance(value, int) else os.path.expanduser(str(value))
+        for name, value in options.items()
+    }
     _XLAC.set_compile_options(converted)
     _compile_options = converted
 

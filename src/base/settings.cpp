@@ -1,5 +1,8 @@
 #include "base/settings.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -80,6 +83,29 @@ Value in_range(const Setting& setting) {
   return value;
 }
 
+// Of the process's own user if the name is empty. Nothing if there is no such user.
+std::optional<std::string> home_folder(const std::string& user) {
+  const char* const home = std::getenv("HOME");
+  if (user.empty() && home != nullptr) return home;
+  constexpr size_t kEntryBytes = size_t{1} << 14;
+  std::string buffer(kEntryBytes, '\0');
+  passwd entry{}, *found = nullptr;
+  if (user.empty()) {
+    getpwuid_r(getuid(), &entry, buffer.data(), buffer.size(), &found);
+  } else {
+    getpwnam_r(user.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  }
+  return found == nullptr ? std::nullopt : std::optional<std::string>(entry.pw_dir);
+}
+
+// No shell has done this for a variable that was quoted, or set by Python or in a container's file.
+std::string with_home_folder(std::string_view path) {
+  if (!path.starts_with('~')) return std::string(path);
+  const size_t end = std::min(path.find('/'), path.size());
+  const auto home = home_folder(std::string(path.substr(1, end - 1)));
+  return home ? *home + std::string(path.substr(end)) : std::string(path);
+}
+
 std::string describe(const Flag& /*type*/) { return "true or false (or yes/no, on/off, 1/0)"; }
 std::string describe(const Integer& type) {
   return fmt::format("a whole number from {} to {}", type.least, type.most);
@@ -126,7 +152,7 @@ std::optional<std::string> text(std::string_view name) {
   const bool is_path = type_of<Text>(setting).is_path;
   const std::string_view given = trimmed(setting);
   if (given.empty()) return std::nullopt;
-  return std::string(is_path ? as_given(setting) : given);
+  return is_path ? with_home_folder(as_given(setting)) : std::string(given);
 }
 
 }  // namespace lazuli::settings

@@ -20,7 +20,7 @@ double number(std::string_view name);
 // In the table's spelling.
 std::string_view choice(std::string_view name);
 
-// Only a path keeps the white space around it.
+// Only a path keeps the white space around it, and has the home folder in place of a leading `~`.
 std::optional<std::string> text(std::string_view name);
 
 }  // namespace lazuli::settings

@@ -27,7 +27,9 @@ def save_tensors_graph(save_dir: str | os.PathLike[str], name: str, tensors: Ite
     form = settings.choice("SAVE_GRAPH_FMT")
     text = printers[form]([tensors] if isinstance(tensors, torch.Tensor) else list(tensors))
     thread = threading.get_native_id()  # Unlike Python's own id, it also differs between ranks.
-    path = Path(save_dir, f"{file_names.encode(name)}-{thread}-{_saved[thread, name]}.{form}")
+    path = Path(
+        os.path.expanduser(save_dir), f"{file_names.encode(name)}-{thread}-{_saved[thread, name]}.{form}"
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     _saved[thread, name] += 1

@@ -29,5 +29,5 @@ def save_metrics(metrics_file: str | os.PathLike[str] | None = None) -> None:
             return
         if not metrics_file and (place := world.place()).size > 1:
             destination = f"{destination}.{place.rank}"
-        with open(destination, "a", encoding="utf-8") as file:
+        with open(os.path.expanduser(destination), "a", encoding="utf-8") as file:
             file.write(text)

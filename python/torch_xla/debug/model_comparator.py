@@ -27,7 +27,7 @@ _saved: collections.Counter[tuple[int | None, str]] = collections.Counter()
 def configure(save_dir: _Path | None) -> None:
     """Begins a run that saves to this folder. With `None`, the folder is `MODELCMP_SAVEDIR`, if that is set."""
     global _save_dir
-    _save_dir = save_dir
+    _save_dir = save_dir and os.path.expanduser(save_dir)
     _saved.clear()
 
 
@@ -91,7 +91,7 @@ def tensor_file_compare(
 
 
 def _load(path: _Path) -> torch.Tensor:
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         try:
             tensor = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
@@ -105,6 +105,7 @@ def compare(
     save_dir1: _Path, save_dir2: _Path, rtol: float = 1e-05, atol: float = 1e-08, max_diffs: int = 25
 ) -> str:
     """Returns the differences between two runs' folders, step by step, or `""` if there are none."""
+    save_dir1, save_dir2 = os.path.expanduser(save_dir1), os.path.expanduser(save_dir2)
     first, second = _saved_in(save_dir1), _saved_in(save_dir2)
     if not first and not second:
         raise ValueError(f"neither {save_dir1} nor {save_dir2} holds a saved tensor")

@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--devices", type=int, default=1, help="the number of replicas; by default 1")
     parser.add_argument("--spmd", action="store_true", help="the devices are one mesh, and not replicas")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    parser.add_argument("script", type=Path)
+    parser.add_argument("script", type=lambda text: Path(os.path.expanduser(text)))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     return parser
 

@@ -49,7 +49,7 @@ def get_summary_writer(logdir: str | os.PathLike[str] | None) -> Any:
         writer_type = importlib.import_module(module).SummaryWriter
     except ImportError as error:
         raise ImportError("get_summary_writer needs the package tensorboardX or tensorboard") from error
-    writer = writer_type(log_dir=os.fspath(logdir))
+    writer = writer_type(log_dir=os.path.expanduser(logdir))
     write_to_summary(writer, 0, {"TensorboardStartTimestamp": time.time()})
     return writer
 

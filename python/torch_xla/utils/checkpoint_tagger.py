@@ -6,6 +6,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 
+def _resolved(path: str | os.PathLike[str]) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
 class CheckpointTagger:
     """Keeps a path for each tag, and calls `remover(path)` when a path loses its last tag."""
 
@@ -25,8 +29,8 @@ class CheckpointTagger:
         previous = self._tags.get(name)
         self._tags[name] = path
         # Two spellings of a path are one file, which must not be removed while either has a tag.
-        tagged = {os.path.realpath(each) for each in self._tags.values()}
-        if previous is not None and self._remover is not None and os.path.realpath(previous) not in tagged:
+        tagged = set(map(_resolved, self._tags.values()))
+        if previous is not None and self._remover is not None and _resolved(previous) not in tagged:
             self._remover(previous)
 
     def save_to_json(self) -> str:

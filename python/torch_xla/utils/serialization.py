@@ -66,7 +66,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     As with `torch.load`, classes of your own must first be allowed by `torch.serialization.add_safe_globals`.
     """
     with torch.serialization.safe_globals([TensorReference]):
-        data = torch.load(path, map_location="cpu")
+        data = torch.load(os.path.expanduser(path), map_location="cpu")
     folder = _folder_of(path)
     if isinstance(data, dict) and _FORMAT_KEY in data:
         if data[_FORMAT_KEY] > _VERSION:
@@ -78,7 +78,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 
 def _folder_of(path: str | os.PathLike[str]) -> Path:
-    return Path(f"{os.fspath(path)}.tensors")
+    return Path(f"{os.path.expanduser(path)}.tensors")
 
 
 def _file_of(reference: TensorReference, folder: Path) -> Path:

@@ -54,7 +54,7 @@ def save(data: Any, destination: str | os.PathLike[str] | IO[bytes]) -> None:
     if not isinstance(destination, str | os.PathLike):
         torch.save(data, destination)
         return
-    path = Path(destination).resolve()
+    path = Path(os.path.expanduser(destination)).resolve()
     if path.exists() and not path.is_file():  # Such as a pipe, which must not be replaced.
         torch.save(data, path)
         return

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import json
 import os
+import re
+import shlex
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 
@@ -53,12 +55,21 @@ def _checked(device_type: str, library: str | os.PathLike[str]) -> str:
         raise TypeError(
             f"library_path() of the plugin for {device_type} must give a path, but gave {library!r}"
         )
-    tpu.refuse_without_hardware(device_type, os.fspath(library))
-    return os.fspath(library)
+    tpu.refuse_without_hardware(device_type, path := os.path.expanduser(library))
+    return path
+
+
+def _expand_home_in_flags() -> None:
+    """As in `--xla_dump_to=~/dump`, which neither a shell nor XLA expands."""
+    if "=~" in (flags := settings.text("XLA_FLAGS") or ""):
+        os.environ["XLA_FLAGS"] = re.sub(
+            r"(?<!\S)(--\w+=)(~\S*)", lambda flag: flag[1] + shlex.quote(os.path.expanduser(flag[2])), flags
+        )
 
 
 def _find() -> Start:
     Milestone.FIRST_USE.reach()
+    _expand_home_in_flags()
     device_type, is_default = registry.serving_type(), registry.requested_type() is None
     plugin, place = registry.plugin_for(device_type), world.place()
     path = settings.text("PJRT_LIBRARY_PATH")

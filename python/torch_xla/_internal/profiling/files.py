@@ -16,7 +16,7 @@ def prepare(log_dir: str | os.PathLike[str]) -> Path:
     """So that a bad folder raises before the work is profiled, and a later `chdir` does not move it."""
     if re.match(r"\w+://", os.fspath(log_dir)):
         raise ValueError(f"a profile can only be written to a local folder, but got {log_dir}")
-    folder = Path(log_dir, "plugins", "profile").absolute()
+    folder = Path(os.path.expanduser(log_dir), "plugins", "profile").absolute()
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"cannot write a profile to {folder}")

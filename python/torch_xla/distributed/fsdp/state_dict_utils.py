@@ -63,8 +63,8 @@ def consolidate_sharded_model_checkpoints(
         save_path: Where to write `{"model": state_dict}`. By default, the prefix and `_consolidated.pth`.
         save_model: Whether to write it.
     """
-    prefix = os.fspath(ckpt_prefix)
-    destination = os.fspath(save_path) or f"{prefix}_consolidated.pth"
+    prefix = os.path.expanduser(ckpt_prefix)
+    destination = os.path.expanduser(save_path) or f"{prefix}_consolidated.pth"
     outputs = {os.path.abspath(path) for path in (destination, f"{prefix}_consolidated.pth")}
     paths = [
         path

@@ -59,7 +59,7 @@ class CheckpointManager:
         ):
             if value < least:
                 raise ValueError(f"CheckpointManager: {name} must be at least {least}, but got {value}")
-        self.base_path = os.fspath(path)
+        self.base_path = os.path.expanduser(path)
         self.save_interval, self.max_to_keep, self.num_of_threads = save_interval, max_to_keep, num_of_threads
         self.chkpt_on_preemption = chkpt_on_preemption
         self._folders = Folders(self.base_path)
