@@ -6,7 +6,6 @@ left early. For loading in parallel, give the `DataLoader` workers.
 """
 
 import collections
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,8 +74,9 @@ class ParallelLoader:
         if not waiting:
             if self._batches is None:
                 self._batches = iter(self._cpu_loader)
-            batches = list(itertools.islice(self._batches, len(self._dealt)))
-            if len(batches) < len(self._dealt):
+            try:  # By `next` alone, since many an iterator's `__iter__` starts afresh, or is missing.
+                batches = [next(self._batches) for _ in self._dealt]
+            except StopIteration:
                 self._batches = iter(())
                 return
             for queue, batch in zip(self._dealt.values(), batches, strict=True):

@@ -65,7 +65,7 @@ class _Batches:
         return self._count
 
     def __iter__(self) -> "_Batches":
-        return _Batches(self._make, self._count)
+        return _Pass(self._make, self._count)
 
     def __next__(self) -> Any:
         if self._taken >= self._count:
@@ -74,6 +74,13 @@ class _Batches:
         return self._make()
 
     next = __next__
+
+
+class _Pass(_Batches):
+    """A loop that is given this goes on from where it stands."""
+
+    def __iter__(self) -> Self:
+        return self
 
 
 def _itself(data: _T) -> _T:

@@ -48,6 +48,8 @@ def _holds_tensors(data: Any) -> bool:
 
 
 def _shard(tensor: torch.Tensor, spec: Spec | None) -> torch.Tensor:
+    if tensor.is_cpu:  # Its container has kept it there.
+        return tensor
     if spec is not None and spec.can_apply(tensor):
         spec.apply(tensor)
     elif _XLAC.is_spmd() and _XLAC.has_cell(tensor) and _XLAC.sharding_of(tensor) is None:
