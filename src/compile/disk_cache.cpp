@@ -1,9 +1,11 @@
 #include "compile/disk_cache.h"
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <random>
@@ -30,6 +32,15 @@ std::string first_bytes(const fs::path& path, uintmax_t count) {
   std::ifstream file(path, std::ios::binary);
   bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
   return bytes;
+}
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+// A partial entry has its writer's name between the key and the suffix, and is locked while that lives.
+bool is_abandoned(const fs::path& path) {
+  if (!path.stem().has_extension()) return false;
+  const File file(std::fopen(path.c_str(), "re"), std::fclose);
+  return file && flock(fileno(file.get()), LOCK_SH | LOCK_NB) == 0;
 }
 
 // Any plugin may compile for the very processor that it runs on.
@@ -118,11 +129,14 @@ void DiskCache::write(const Hash& key, std::string_view source, const pjrt::Exec
             bytes);
     fs::create_directories(folder_);
     make_room(bytes);
+    const File lock(std::fopen(partial.c_str(), "we"), std::fclose);
+    if (lock) flock(fileno(lock.get()), LOCK_EX);
     std::ofstream file(partial, std::ios::binary);
     file << header(checksum(key, source, payload)) << payload;
     file.close();
     if (!file) fail("{}", std::error_code(errno, std::generic_category()).message());
-    fs::rename(partial, path);
+    // A host that does not see the lock may have removed it, which costs only this entry.
+    if (fs::exists(partial)) fs::rename(partial, path);
   });
   if (!error) return;
   std::error_code ignored;
@@ -133,14 +147,15 @@ void DiskCache::write(const Hash& key, std::string_view source, const pjrt::Exec
       fmt::format("The compile cache in {} cannot take new programs: {}", folder_.string(), error->what()));
 }
 
-// Removes the least recently used entries, and with them what killed writers left. Other processes may be
-// doing the same.
+// Removes what killed writers left, and the least recently used entries. Other processes may be doing the
+// same.
 void DiskCache::make_room(int64_t bytes) const {
   std::vector<std::tuple<fs::file_time_type, int64_t, fs::path>> entries;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     std::error_code gone;
     const auto size = static_cast<int64_t>(entry.file_size(gone));
     if (gone || entry.path().extension() != kSuffix) continue;
+    if (is_abandoned(entry.path()) && fs::remove(entry.path(), gone)) continue;
     entries.emplace_back(entry.last_write_time(gone), size, entry.path());
     bytes += size;
   }

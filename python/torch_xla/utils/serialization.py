@@ -5,7 +5,6 @@
 """
 
 import os
-import secrets
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 
 import torch_xla.core.xla_model as xm
 from torch_xla import _XLAC
+from torch_xla._internal.base import scratch
 from torch_xla._internal.data import host_copies
 from torch_xla._internal.data.nested import map_instances, map_tensors
 
@@ -42,22 +42,25 @@ def save(
     _XLAC.flush()
     if master_only and not xm.is_master_ordinal(local=not global_master):
         return
-    # Each save has a subfolder of its own, so that replacing the main file switches everything at once.
-    folder = _folder_of(path) / f"save_{secrets.token_hex(8)}"
-    earlier = [*folder.parent.glob("save_*"), *folder.parent.glob("tensor_*.pt")]
-    folder.parent.mkdir(exist_ok=True)
-    folder.mkdir()
-    try:
-        references = _write_tensors(data, folder)
-        host_copies.save({_FORMAT_KEY: _VERSION, "folder": folder.name, "data": references}, path)
-    except Exception:
-        shutil.rmtree(folder)
-        raise
+    parent = _folder_of(path)
+    parent.mkdir(exist_ok=True)
+    with scratch.claim(parent, "save_") as claimed:
+        # Another process's save may be under way, and end after this one.
+        saves = [each for each in parent.glob("save_*") if not each.suffix]
+        earlier = [each for each in saves if not scratch.is_claimed(parent, each.name)]
+        # Each save has a subfolder of its own, so that replacing the main file switches everything at once.
+        folder = claimed.with_suffix("")
+        folder.mkdir()
+        try:
+            references = _write_tensors(data, folder)
+            host_copies.save({_FORMAT_KEY: _VERSION, "folder": folder.name, "data": references}, path)
+        except Exception:
+            shutil.rmtree(folder)
+            raise
     for entry in earlier:
-        if entry.is_dir():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+        shutil.rmtree(entry, ignore_errors=True)
+    for entry in parent.glob("tensor_*.pt"):
+        entry.unlink(missing_ok=True)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

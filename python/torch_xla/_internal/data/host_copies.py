@@ -86,8 +86,7 @@ def save(data: Any, destination: str | os.PathLike[str] | IO[bytes]) -> None:
     if path.exists() and not path.is_file():  # Such as a pipe, which must not be replaced.
         torch.save(data, path)
         return
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
+    with scratch.claim(path.parent) as partial:
         with partial.open("xb") as file:
             torch.save(data, file)
             file.flush()
@@ -95,5 +94,3 @@ def save(data: Any, destination: str | os.PathLike[str] | IO[bytes]) -> None:
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -6,14 +6,13 @@ import io
 import json
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from torch_xla._internal.base import file_names
+from torch_xla._internal.base import file_names, scratch
 from torch_xla._internal.export.bundle import (
     InputLocation,
     StableHLOFunc,
@@ -25,7 +24,7 @@ from torch_xla._internal.export.bundle import (
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
-_PARTS = ("functions", "data", "constants", _MANIFEST)
+_PARTS = ("functions", "data", "constants")
 _SAME_WIDTH = {1: torch.uint8, 2: torch.uint16}
 
 
@@ -36,10 +35,12 @@ def save(bundle: StableHLOModelBundle, folder: Path) -> None:
         raise FileExistsError(
             f"{folder} has a {taken[0]!r} that is no part of an export; choose another folder"
         )
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+    with scratch.claim(folder) as partial:
+        new, old = partial / "new", partial / "old"
         _write(bundle, new)
         old.mkdir()
+        # This comes first, so that the next save knows the parts for an export's if this one is killed.
+        os.replace(new / _MANIFEST, folder / _MANIFEST)
         for part in _PARTS:
             if (folder / part).exists():
                 shutil.move(folder / part, old / part)
@@ -47,7 +48,7 @@ def save(bundle: StableHLOModelBundle, folder: Path) -> None:
 
 
 def _write(bundle: StableHLOModelBundle, folder: Path) -> None:
-    for part in _PARTS[:-1]:
+    for part in _PARTS:
         (folder / part).mkdir(parents=True)
     digests: dict[str, str] = {}
 

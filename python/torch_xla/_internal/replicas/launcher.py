@@ -6,7 +6,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
-import shutil
 import signal
 import tempfile
 import time
@@ -19,6 +18,7 @@ from typing import Any
 import torch.multiprocessing  # noqa: F401  # Lets tensors be arguments.
 
 from torch_xla import _XLAC
+from torch_xla._internal.base import scratch
 from torch_xla._internal.replicas import rank_main, world
 
 # The peers of a failed rank fail too. This is time for the first failure to show, if it was not the first seen.
@@ -48,7 +48,9 @@ class Ranks:
                 "cannot fork ranks, because this process has already used the xla device; "
                 "launch before the first use, or pass start_method='spawn'"
             )
-        folder = Path(tempfile.mkdtemp(prefix="lazuli-"))
+        self._held = contextlib.ExitStack()
+        folder = self._held.enter_context(scratch.claim(Path(tempfile.gettempdir()), "lazuli-"))
+        folder.mkdir(0o700)
         self._job = rank_main.Job(
             function, args, size, hosts, folder, os.getpid(), forks=start_method != "spawn"
         )
@@ -112,7 +114,7 @@ class Ranks:
             for process in self.processes:
                 process.kill()
                 process.join()
-            shutil.rmtree(self._job.folder, ignore_errors=True)
+            self._held.close()
 
     def _first_failure(self) -> BaseException:
         reports: dict[int, rank_main.Report] = {}

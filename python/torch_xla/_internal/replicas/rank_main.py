@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import pickle
-import shutil
 import signal
 import threading
 import time
@@ -17,6 +16,7 @@ import torch
 from torch._C._distributed_c10d import FileStore
 
 from torch_xla import _XLAC
+from torch_xla._internal.base import scratch
 from torch_xla._internal.replicas import world
 
 # Where the ranks of several hosts meet, unless MASTER_PORT says otherwise.
@@ -106,7 +106,7 @@ def _follow_launcher(job: Job) -> None:
     parent = os.getppid()
     while os.getppid() == parent and Path(f"/proc/{job.launcher}").exists():
         time.sleep(0.2)
-    shutil.rmtree(job.folder, ignore_errors=True)
+    scratch.remove(job.folder)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -7,16 +7,22 @@ import contextlib
 import json
 import os
 import re
+import socket
+import time
 from typing import NamedTuple
 
 import fsspec
+
+from torch_xla._internal.base import scratch
 
 _VERSION = 1
 _MARKER = ".complete.json"
 # torch_xla's own manager also writes its marker last.
 _FOREIGN_MARKER = ".manager_metadata"
+# Says who is writing or removing a folder. An object store has no locks.
+_UNFINISHED = ".unfinished.json"
 _SPARE = ".spare"
-_NAME = re.compile(rf"(-?[0-9]+)(?:{re.escape(_SPARE)})?")
+_NAME = re.compile(rf"-?[0-9]+(?:{re.escape(_SPARE)})?")
 
 
 class Checkpoint(NamedTuple):
@@ -38,15 +44,18 @@ class Folders:
 
     def complete(self) -> dict[int, Checkpoint]:
         """By step, the oldest first."""
-        self._files.invalidate_cache()
-        names = [path.rstrip("/").rpartition("/")[2] for path in self._files.ls(self._root, detail=False)]
         found = [
-            Checkpoint(order, int(match[1]), name)
-            for name in names
-            if (match := _NAME.fullmatch(name)) and (order := self._order(name)) is not None
+            Checkpoint(order, int(name.removesuffix(_SPARE)), name)
+            for name in self._names()
+            if (order := self._order(name)) is not None
         ]
         newest = {checkpoint.step: checkpoint for checkpoint in sorted(found)}
         return {checkpoint.step: checkpoint for checkpoint in sorted(newest.values())}
+
+    def _names(self) -> list[str]:
+        self._files.invalidate_cache()
+        names = (path.rstrip("/").rpartition("/")[2] for path in self._files.ls(self._root, detail=False))
+        return list(filter(_NAME.fullmatch, names))
 
     def _order(self, name: str) -> int | None:
         try:
@@ -68,19 +77,41 @@ class Folders:
         existing = self.complete().get(step)
         return [f"{step}{_SPARE}", str(step)] if existing and existing.name == str(step) else [str(step)]
 
+    def begin(self, name: str) -> None:
+        self.remove(name)
+        self._files.makedirs(f"{self._root}/{name}", exist_ok=True)
+        self._mark_unfinished(name)
+
+    def _mark_unfinished(self, name: str) -> None:
+        writer = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+        self._files.pipe_file(f"{self._root}/{name}/{_UNFINISHED}", json.dumps(writer).encode())
+
+    def remove_abandoned(self) -> None:
+        """Removes what killed saves left."""
+        for name in set(self._names()) - {each.name for each in self.complete().values()}:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+                writer = json.loads(self._files.cat_file(f"{self._root}/{name}/{_UNFINISHED}"))
+                has_died = writer["host"] == socket.gethostname() and not os.path.exists(
+                    f"/proc/{writer['pid']}"
+                )
+                if has_died or time.time() - writer["time"] > scratch.LONGEST_SAVE_SECONDS:
+                    self.remove(name)
+
     def mark_complete(self, name: str) -> None:
         order = max((checkpoint.order for checkpoint in self.complete().values()), default=0) + 1
         marker = json.dumps({"version": _VERSION, "order": order})
         self._files.pipe_file(f"{self._root}/{name}/{_MARKER}", marker.encode())
+        self._files.rm_file(f"{self._root}/{name}/{_UNFINISHED}")
 
     def remove(self, name: str) -> None:
         folder = f"{self._root}/{name}"
         for marker in (f"{folder}/{_FOREIGN_MARKER}", f"{folder}/{_MARKER}"):
             if self._files.exists(marker):
+                self._mark_unfinished(name)
                 self._files.rm_file(marker)
         if self._files.exists(folder):
             # `rm` would read the user's path as a pattern.
-            for path in self._files.find(folder):
+            for path in sorted(self._files.find(folder), key=lambda path: path.endswith(_UNFINISHED)):
                 self._files.rm_file(path)
             with contextlib.suppress(OSError):  # An object store has no folders.
                 self._files.rmdir(folder)

@@ -142,7 +142,7 @@ class CheckpointManager:
 
     def _save(self, step: int, state_dict: dict[str, Any]) -> None:
         for name in self._on_first_rank(self._folders.names_to_write, step):
-            self._on_first_rank(self._folders.remove, name)
+            self._on_first_rank(self._folders.begin, name)
             state_dict_saver.save(
                 state_dict,
                 storage_writer=FsspecWriter(self._folders.url(name), thread_count=self.num_of_threads),
@@ -152,6 +152,7 @@ class CheckpointManager:
             )
             self._on_first_rank(self._folders.mark_complete, name)
         self._on_first_rank(self._folders.remove_spare, step)
+        self._on_first_rank(self._folders.remove_abandoned)
         if self.max_to_keep:
             self._on_first_rank(self._folders.keep_newest, self.max_to_keep)
 
