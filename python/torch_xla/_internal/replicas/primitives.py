@@ -1,12 +1,15 @@
 """The extension's collectives, on lists of tensors and along their first dimension. See src/hlo/collective.h.
 
-On xla tensors they are recorded; on CPU tensors they run at once. None is differentiable.
+On xla tensors they are recorded; on CPU tensors they run at once. Those of `differentiable` alone have gradients.
 """
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
@@ -17,11 +20,14 @@ Groups = Sequence[Sequence[int]] | None
 # In the order of the extension's enum.
 REDUCTIONS = ("sum", "mul", "min", "max", "and", "or", "xor")
 
+# A collective goes through the dispatcher only if autograd or `torch.compile` must see it.
+OPERATOR = "xla::collective"
+
 OTHER_END = -1
 _MAX_CHANNEL = 2**30 - 2
 
 
-class _Kind(enum.IntEnum):
+class Kind(enum.IntEnum):
     ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, PERMUTE, SEND, RECEIVE = range(8)
 
 
@@ -30,7 +36,7 @@ def is_native(tensor: Tensor) -> bool:
     return tensor.device.type == "xla" and bool(_XLAC.describe_plugin()["standard_programs"])
 
 
-_ONLY_COPY = (_Kind.ALL_GATHER, _Kind.BROADCAST)
+_ONLY_COPY = (Kind.ALL_GATHER, Kind.BROADCAST)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,23 +70,26 @@ class Group:
         return self.members.index(world.place().rank)
 
     def all_reduce(self, tensors: Sequence[Tensor], reduction: str) -> list[Tensor]:
-        return self._run(_Kind.ALL_REDUCE, tensors, reduction=reduction)
+        return self.run(Kind.ALL_REDUCE, tensors, reduction=reduction)
 
     def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self._run(_Kind.ALL_GATHER, tensors)
+        return self.run(Kind.ALL_GATHER, tensors)
 
     def reduce_scatter(self, tensors: Sequence[Tensor], reduction: str) -> list[Tensor]:
-        return self._run(_Kind.REDUCE_SCATTER, tensors, reduction=reduction)
+        return self.run(Kind.REDUCE_SCATTER, tensors, reduction=reduction)
 
     def all_to_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self._run(_Kind.ALL_TO_ALL, tensors)
+        return self.run(Kind.ALL_TO_ALL, tensors)
 
     def broadcast(self, tensors: Sequence[Tensor], root_position: int) -> list[Tensor]:
         if not 0 <= root_position < self.size:
             raise ValueError(f"broadcast: a group of {self.size} has no rank {root_position}")
-        return self._run(_Kind.BROADCAST, tensors, root=root_position)
+        return self.run(Kind.BROADCAST, tensors, root=root_position)
 
     def permute(self, tensors: Sequence[Tensor], pairs: Sequence[Sequence[int]]) -> list[Tensor]:
+        return self.run(Kind.PERMUTE, tensors, pairs=self.checked_pairs(pairs))
+
+    def checked_pairs(self, pairs: Sequence[Sequence[int]]) -> list[list[int]]:
         lists = sorted([int(source), int(target)] for source, target in pairs)
         for ends in zip(*lists, strict=True):
             if len(set(ends)) != len(ends) or not set(ends) <= set(self.members):
@@ -88,15 +97,13 @@ class Group:
                     f"collective_permute: in {lists}, each of the ranks {self.members} "
                     "may be a source once and a target once"
                 )
-        return self._run(_Kind.PERMUTE, tensors, pairs=lists)
+        return lists
 
     def send(self, tensors: Sequence[Tensor], target: int, channel: int) -> None:
-        self._run(_Kind.SEND, tensors, pairs=[[self._own_end(target, channel), target]], channel=channel)
+        self.run(Kind.SEND, tensors, pairs=[[self._own_end(target, channel), target]], channel=channel)
 
     def receive(self, like: Sequence[Tensor], source: int, channel: int) -> list[Tensor]:
-        return self._run(
-            _Kind.RECEIVE, like, pairs=[[source, self._own_end(source, channel)]], channel=channel
-        )
+        return self.run(Kind.RECEIVE, like, pairs=[[source, self._own_end(source, channel)]], channel=channel)
 
     def _own_end(self, peer: int, channel: int) -> int:
         rank = world.place().rank
@@ -108,14 +115,15 @@ class Group:
             raise ValueError(f"a channel or tag must be from 0 to {_MAX_CHANNEL}, but got {channel}")
         return rank
 
-    def _run(
+    def run(
         self,
-        kind: _Kind,
+        kind: Kind,
         tensors: Sequence[Tensor],
         reduction: str = "sum",
         root: int = 0,
         pairs: Sequence[Sequence[int]] = (),
         channel: int = 0,
+        with_gradient: bool = False,
     ) -> list[Tensor]:
         if reduction not in REDUCTIONS:
             raise ValueError(
@@ -124,6 +132,31 @@ class Group:
         for tensor in tensors:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{kind.name.lower()}: expected tensors, but got a {type(tensor).__name__}")
+        if not with_gradient and not torch.compiler.is_compiling():
+            return self._run(kind, tensors, reduction, root, pairs, channel)
+        groups = [self.members, *self.others]
+        results: list[Tensor] = torch.ops.xla.collective(
+            [tensor if with_gradient else tensor.detach() for tensor in tensors],
+            kind.value,
+            reduction,
+            [rank for group in groups for rank in group],
+            [len(group) for group in groups],
+            [end for pair in pairs for end in pair]
+            or None,  # Autograd takes an empty list for one of tensors.
+            root,
+            channel,
+        )
+        return results
+
+    def _run(
+        self,
+        kind: Kind,
+        tensors: Sequence[Tensor],
+        reduction: str,
+        root: int,
+        pairs: Sequence[Sequence[int]],
+        channel: int,
+    ) -> list[Tensor]:
         if (team := threads.own.team) is not None:
             return team.collective(kind.name.lower(), tensors, self.members, reduction, root, pairs)
         if world.is_imagined() and not all(map(_XLAC.has_cell, tensors)):
@@ -136,14 +169,47 @@ class Group:
             return self._among_equals(kind, tensors)
         return results
 
-    def _among_equals(self, kind: _Kind, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _among_equals(self, kind: Kind, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The results if every rank had brought these tensors."""
         if kind not in _ONLY_COPY:
             raise RuntimeError(f"{kind.name.lower()}: the other ranks of a plan have no values on the host")
-        ranks = [self.size] if kind == _Kind.ALL_GATHER else []
+        ranks = [self.size] if kind == Kind.ALL_GATHER else []
         return [tensor.expand([*ranks, *tensor.shape]).clone() for tensor in tensors]
 
 
 def _is_known_integer(tensor: Tensor) -> bool:
     is_exact = not tensor.is_floating_point() and not tensor.is_complex()
     return is_exact and _XLAC.has_cell(tensor) and not _XLAC.depends_on_placeholder(tensor)
+
+
+def unpack(ranks: list[int], group_sizes: list[int], ends: list[int] | None) -> tuple[Group, list[list[int]]]:
+    """The group and the pairs. An operator takes no nested lists."""
+    remaining = iter(ranks)
+    members, *others = (list(itertools.islice(remaining, size)) for size in group_sizes)
+    return Group(members, others), [ends[i : i + 2] for i in range(0, len(ends), 2)] if ends else []
+
+
+def _kernel(tensors: list[Tensor], kind: int, reduction: str, *numbers: Any) -> list[Tensor]:
+    *lists, root, channel = numbers
+    group, pairs = unpack(*lists)
+    return [each.contiguous() for each in group._run(Kind(kind), tensors, reduction, root, pairs, channel)]
+
+
+def _fake_kernel(
+    tensors: list[Tensor], kind: int, reduction: str, ranks: list[int], group_sizes: list[int], *_: object
+) -> list[Tensor]:
+    if kind == Kind.ALL_GATHER:
+        return [tensor.new_empty((group_sizes[0], *tensor.shape)) for tensor in tensors]
+    dropped = 1 if kind == Kind.REDUCE_SCATTER else 0
+    return [] if kind == Kind.SEND else [tensor.new_empty(tensor.shape[dropped:]) for tensor in tensors]
+
+
+torch.library.define(
+    OPERATOR,
+    "(Tensor[] tensors, int kind, str reduction, int[] ranks, int[] group_sizes, int[]? ends, int root, int channel)"
+    " -> Tensor[]",
+)
+torch.library.impl(OPERATOR, "CompositeExplicitAutograd", _kernel)
+torch.library.register_fake(OPERATOR, _fake_kernel)
+# The other ranks wait for it, even if this one has no use for the result.
+torch.fx.node.has_side_effect(torch.ops.xla.collective.default)
