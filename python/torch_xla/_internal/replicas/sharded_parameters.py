@@ -32,10 +32,13 @@ def has_replicas(parameter: Tensor) -> bool:
 def total_norm(
     original: Callable[..., Tensor], grads: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Tensor:
+    grads = [grads] if isinstance(grads, Tensor) else list(grads)
+    if not any(grad.device.type == "xla" for grad in grads):  # Dynamo cannot follow the rest.
+        return original(grads, norm_type, *args, **kwargs)
     group_of = {id(shard.grad): group for shard, group in _groups.items()}
     whole: list[Tensor] = []
     sharded: dict[tuple[int, ...], tuple[Group, list[Tensor]]] = {}
-    for grad in [grads] if isinstance(grads, Tensor) else grads:
+    for grad in grads:
         if group := group_of.get(id(grad)):
             sharded.setdefault(tuple(group.members), (group, []))[1].append(grad)
         else:
