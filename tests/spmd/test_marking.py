@@ -13,6 +13,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.distributed.spmd as xs
 from torch_xla import _XLAC
+from torch_xla.distributed import fsdp
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 
@@ -336,6 +337,27 @@ def test_an_einsum_linear_is_a_linear_with_the_same_parameters(bias):
     expected = model(x), torch.autograd.grad(model(x).square().sum(), inputs)
     assert type(xs.apply_xla_patch_to_nn_linear(model)[0]) is xs.EinsumLinear
     torch.testing.assert_close((model(x), torch.autograd.grad(model(x).square().sum(), inputs)), expected)
+
+
+def doubled(layer, x):
+    return 2 * xs.xla_patched_nn_linear_forward(layer, x)
+
+
+def test_linear_layers_can_be_given_another_forward(device):
+    class Inheriting(nn.Linear):
+        pass
+
+    class Overriding(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    kinds = nn.Linear, Inheriting, Overriding, nn.Linear
+    model, x = nn.Sequential(*(kind(3, 3, bias=False) for kind in kinds)), torch.randn(2, 3)
+    expected = model(x)
+    fsdp.checkpoint_module(model[-1])
+    twin = copy.deepcopy(fsdp.utils.apply_xla_patch_to_nn_linear(model, patched_function=doubled)).to(device)
+    assert_close(twin(x.to(device)), 8 * expected)
+    assert twin.state_dict().keys() == model.state_dict().keys()
 
 
 def test_the_backward_barrier_ties_a_layers_gradients_to_that_of_its_input(device):

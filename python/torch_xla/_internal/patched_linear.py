@@ -1,5 +1,7 @@
 """A linear layer that never flattens its input, which programs written for torch_xla ask for."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -42,9 +44,26 @@ class EinsumLinear(nn.Linear):
     forward = xla_patched_nn_linear_forward
 
 
-def apply_xla_patch_to_nn_linear(module: _Module) -> _Module:
-    """Turns every plain `nn.Linear` in the module into an `EinsumLinear`, in place, and returns the module."""
-    for layer in module.modules():
-        if type(layer) is nn.Linear:
+def apply_xla_patch_to_nn_linear(
+    module: _Module,
+    patched_function: Callable[[nn.Linear, torch.Tensor], torch.Tensor] = xla_patched_nn_linear_forward,
+) -> _Module:
+    """Makes the module's linear layers compute `patched_function(layer, input)`, in place, and returns the module.
+
+    By default, a plain `nn.Linear` becomes an `EinsumLinear`. A layer with a `forward` of its own keeps it.
+    """
+    layers: list[Any] = [each for each in module.modules() if isinstance(each, nn.Linear)]
+    for layer in layers:
+        forward, patched = layer.forward, functools.partial(patched_function, layer)
+        if isinstance(forward, functools.partial) and forward.args and _is_stock(forward.args[0]):
+            # `checkpoint_module` has wrapped it.
+            layer.forward = functools.partial(forward.func, patched, *forward.args[1:], **forward.keywords)
+        elif type(layer) is nn.Linear and patched_function is xla_patched_nn_linear_forward:
             layer.__class__ = EinsumLinear
+        elif _is_stock(forward):
+            layer.forward = patched
     return module
+
+
+def _is_stock(forward: object) -> bool:
+    return getattr(forward, "__func__", None) is nn.Linear.forward

@@ -8,6 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_xla._internal.patched_linear import XLAPatchedLinear as XLAPatchedLinear
 from torch_xla._internal.patched_linear import apply_xla_patch_to_nn_linear as apply_xla_patch_to_nn_linear
+from torch_xla._internal.patched_linear import xla_patched_nn_linear_forward
+
+_xla_patched_nn_linear_forward = xla_patched_nn_linear_forward
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
