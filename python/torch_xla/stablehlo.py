@@ -30,6 +30,9 @@ class StableHLOExportOptions:
         export_weights, save_weights: Without the first the result holds no weights, and without either none are saved.
         include_human_readable_text, inline_all_constant: Have no effect. The text is what is saved, and numbers are
             always a part of it.
+        custom_ops_allowed_in_graph: Namespaces of `torch.library`, whose operators become custom calls with names
+            like `my.op.default`. Arguments other than tensors go into `backend_config`, as a JSON object.
+        export_node_metadata: Not supported.
     """
 
     include_human_readable_text: bool = True
@@ -38,6 +41,8 @@ class StableHLOExportOptions:
     save_weights: bool = True
     inline_all_constant: bool = True
     export_weights: bool = True
+    custom_ops_allowed_in_graph: set[str] = dataclasses.field(default_factory=set)
+    export_node_metadata: bool = False
 
 
 class StableHLOGraphModule:
@@ -151,7 +156,11 @@ def exported_program_to_stablehlo(
     if args is None:
         raise ValueError("the program has no example inputs; give override_tracing_arguments")
     inputs = nesting.flatten(nesting.describe(exported_model.call_spec.in_spec), (tuple(args), kwargs or {}))
-    return StableHLOGraphModule(conversion.convert(exported_model, inputs, options.export_weights))
+    if options.export_node_metadata:
+        raise NotImplementedError("export_node_metadata is not supported")
+    if isinstance(kept := options.custom_ops_allowed_in_graph, str):
+        raise TypeError(f"custom_ops_allowed_in_graph must be a set of namespaces, such as {{{kept!r}}}")
+    return StableHLOGraphModule(conversion.convert(exported_model, inputs, options.export_weights, kept))
 
 
 def save_as_stablehlo(

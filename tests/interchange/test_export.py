@@ -11,6 +11,7 @@ from support import run_python, to_cpu
 from torch import nn
 
 import torch_xla.core.xla_model as xm
+from torch_xla.experimental import xla_marker
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 from torch_xla.stablehlo import (
@@ -193,7 +194,7 @@ def normalized(x):
 def test_a_composite_survives_export():
     x = torch.randn(3, 4)
     exported = export(Calling(lambda x: normalized(normalized(x))), x)
-    assert exported.get_stablehlo_text().count('"stablehlo.composite"') == 2
+    assert exported.get_stablehlo_text().count('stablehlo.composite "') == 2
     assert exported.get_stablehlo_bytecode()
     torch.testing.assert_close(exported(x).cpu(), normalized(normalized(x)))
 
@@ -218,8 +219,63 @@ def test_a_custom_call_is_exported_and_an_unknown_one_raises_here():
         lambda x: stablehlo_custom_call([x], "twice", [x.shape], [x.dtype], True, 'a"b', 1)
     )
     text = export(Calling(twice), torch.ones(2)).get_stablehlo_text()
-    assert 'call_target_name = "twice"' in text and r'backend_config = "a\22b"' in text
+    assert "stablehlo.custom_call @twice(" in text and r'backend_config = "a\22b"' in text
     x = torch.ones(2).to("xla")
     with pytest.raises((RuntimeError, NotImplementedError), match="twice"):
         twice(x).cpu()
     assert (x + 1).tolist() == [2, 2]
+
+
+class MarkedOneByOne(nn.Module):
+    def forward(self, x, y):
+        mark = torch.ops.xla.mark_tensor
+        y, x = mark(y + 1, "my.pair", 1, "0", True), mark(x, "my.pair", pos=0, id="0", is_input=True)
+        product = x * y
+        first = mark(product + x, "my.pair", 0, "0", False, xla_marker.serialize_composite_attr({"eps": 2}))
+        second = mark(product.sum(), "my.pair", 1, "0", False)
+        return first * 2, second
+
+
+def test_tensors_that_are_marked_one_by_one_make_one_composite():
+    model, x, y = MarkedOneByOne(), torch.randn(3), torch.randn(1)
+    exported = export(model, x, y)
+    [line] = (line for line in exported.get_stablehlo_text().splitlines() if "stablehlo.composite" in line)
+    assert '"my.pair"' in line and 'composite_attributes = {"eps" = 2 : i64}' in line
+    assert line.endswith("(tensor<3xf32>, tensor<1xf32>) -> (tensor<3xf32>, tensor<f32>)")
+    torch.testing.assert_close(to_cpu(exported(x, y)), model(x, y))
+
+
+def test_those_marks_pass_gradients_in_each_step(device):
+    for _ in range(2):
+        x, y = torch.tensor([1.0, 2.0], device=device, requires_grad=True), torch.ones(1, device=device)
+        first, second = MarkedOneByOne()(x, y)
+        assert xm.get_stablehlo([first, second]).count("stablehlo.composite") == 1
+        (first.sum() + second).backward()
+        assert (first.tolist(), x.grad.tolist()) == ([6, 12], [8, 8])
+        xm.mark_step()
+    with pytest.raises(RuntimeError, match=r"no input of my\.pair"):
+        torch.ops.xla.mark_tensor(x, "my.pair", 0, "0", False)
+
+
+def test_the_operators_of_an_allowed_namespace_become_custom_calls():
+    with torch.library._scoped_library("vendor", "DEF") as library:
+        library.define("route(Tensor x, Tensor[] experts, int top, float noise=0.5) -> (Tensor, Tensor)")
+        library.impl("route", lambda x, experts, top, noise=0.5: (x[:top].clone(), x.sum().int()), "Meta")
+
+        class Routed(nn.Module):
+            def forward(self, x):
+                chosen, count = torch.ops.vendor.route(x.sin(), [x, x[0]], top=2)
+                return chosen + count
+
+        options = StableHLOExportOptions()
+        options.custom_ops_allowed_in_graph.add("vendor")
+        program = torch.export.export(Routed(), (torch.ones(4, 3),))
+        exported = exported_program_to_stablehlo(program, options)
+    [line] = (line for line in exported.get_stablehlo_text().splitlines() if "custom_call" in line)
+    assert "stablehlo.custom_call @vendor.route.default(" in line
+    assert r"{\22top\22: 2, \22noise\22: 0.5}" in line
+    assert line.endswith(
+        "(tensor<4x3xf32>, tensor<4x3xf32>, tensor<3xf32>) -> (tensor<2x3xf32>, tensor<i32>)"
+    )
+    assert b"vendor.route.default" in exported.get_stablehlo_bytecode()
+    assert StableHLOExportOptions().custom_ops_allowed_in_graph == set()

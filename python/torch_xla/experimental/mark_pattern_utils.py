@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._internal.interop import mlir
+from torch_xla._internal.interop import composites
 
 # For each composite whose outputs have not come yet: where on the tape it starts, and its inputs.
 _open: dict[str, tuple[int, list[Tensor]]] = {}
@@ -25,8 +25,6 @@ class StableHLOCompositeBuilder:
     """
 
     def __init__(self, name: str, attr: Mapping[str, Any] | None = None) -> None:
-        if "." not in name:
-            raise ValueError(f"a composite's name needs a namespace, as in 'my.{name}'")
         self.name, self.attr, self.id = name, attr, _new_id()
         self._attributes = _describe(name, attr)
 
@@ -46,9 +44,7 @@ def _new_id() -> str:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _describe(name: str, attr: Mapping[str, Any] | None) -> str:
-    return f"name = {mlir.attribute(name)}" + (
-        f", composite_attributes = {mlir.attribute(attr)}" if attr else ""
-    )
+    return composites.describe(name, attr)
 
 
 def _one_or_tuple(tensors: Sequence[Tensor]) -> Any:
@@ -67,12 +63,7 @@ def _mark(tensors: list[Tensor], id: str, attributes: str) -> list[Tensor]:
     if id not in _open:
         raise RuntimeError("mark_outputs: call mark_inputs first, and then give all the outputs in one call")
     start, inputs = _open.pop(id)
-    function, others = _XLAC.capture(inputs, copies, start, _XLAC.tape_position())
-    body = mlir.import_module(_XLAC.export_function(function))
-    attributes += f", decomposition = {body.main}"
-    results = _XLAC.record_foreign(
-        "stablehlo.composite", [*inputs, *others], mlir.types_of(copies), attributes, (), [body.declarations]
-    )
+    results = composites.record(start, inputs, copies, attributes)
     return [copy.copy_(result) for copy, result in zip(copies, results, strict=True)]
 
 

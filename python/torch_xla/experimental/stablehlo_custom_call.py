@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_xla import _XLAC
-from torch_xla._internal.interop import mlir
+from torch_xla._internal.interop import custom_calls
 
 
 def stablehlo_custom_call(
@@ -28,19 +27,8 @@ def stablehlo_custom_call(
         raise ValueError(
             f"stablehlo_custom_call: got {len(output_shapes)} shapes and {len(output_dtypes)} dtypes"
         )
-    attributes = [
-        f"call_target_name = {mlir.attribute(call_target)}",
-        f"has_side_effect = {mlir.attribute(bool(has_side_effect))}",
-        f"backend_config = {mlir.attribute(backend_config)}",
-        f"api_version = {int(api_version)} : i32",
-    ]
-    if frontend_attributes:
-        attributes.append(f"mhlo.frontend_attributes = {mlir.attribute(frontend_attributes)}")
-    results = _XLAC.record_foreign(
-        "stablehlo.custom_call",
-        list(args),
-        list(zip(output_shapes, output_dtypes, strict=True)),
-        ", ".join(attributes),
-        has_effect=bool(has_side_effect) and not _XLAC.is_tracing(),
+    types = list(zip(output_shapes, output_dtypes, strict=True))
+    results = custom_calls.record(
+        call_target, list(args), types, has_side_effect, backend_config, api_version, frontend_attributes
     )
     return results[0] if len(results) == 1 else results

@@ -1,10 +1,11 @@
 """Runs an exported program on placeholders, and keeps what it records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_map_only
@@ -18,11 +19,21 @@ from torch_xla._internal.export.bundle import (
     StableHLOModelBundle,
     VariableSignature,
 )
+from torch_xla._internal.interop import composites, custom_calls, mlir
 from torch_xla._internal.tracing.trace import tracing
 
 
 class _OnDevice(torch.fx.Interpreter):
     """The graph names the device on which it was exported."""
+
+    def __init__(self, module: torch.fx.GraphModule, kept_namespaces: Collection[str]) -> None:
+        super().__init__(module)
+        self._kept_namespaces = kept_namespaces
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        if isinstance(node.target, OpOverload) and node.target.namespace in self._kept_namespaces:
+            return custom_calls.record_operator(node.target, *self.fetch_args_kwargs_from_env(node))
+        return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if "_assert" in str(target):
@@ -31,15 +42,19 @@ class _OnDevice(torch.fx.Interpreter):
         return super().call_function(target, args, kwargs)
 
 
-def convert(program: ExportedProgram, inputs: Sequence[Any], with_weights: bool) -> StableHLOModelBundle:
-    """`inputs` are the model's own, flattened."""
+def convert(
+    program: ExportedProgram, inputs: Sequence[Any], with_weights: bool, kept_namespaces: Collection[str]
+) -> StableHLOModelBundle:
+    """`inputs` are the model's own, flattened. The operators of the kept namespaces become custom calls."""
     state = {**program.state_dict, **program.constants}
     values, locations, constants = _arguments(program, state, inputs)
     device = torch.device("xla", _XLAC.current_device())
     with tracing(device), torch.no_grad():
         start = _XLAC.tape_position()
         placeholders = [_placeholder(value) if isinstance(value, Tensor) else value for value in values]
-        outputs = _run(program, [x.clone() if isinstance(x, Tensor) else x for x in placeholders])
+        outputs = _run(
+            program, [x.clone() if isinstance(x, Tensor) else x for x in placeholders], kept_namespaces
+        )
         results = [output for output in outputs if isinstance(output, Tensor)]
         parameters = [each for each in placeholders if isinstance(each, Tensor)]
         if not results:
@@ -59,7 +74,8 @@ def convert(program: ExportedProgram, inputs: Sequence[Any], with_weights: bool)
         fixed_outputs=[(i, value) for i, value in enumerate(outputs) if not isinstance(value, Tensor)],
     )
     weights = {each.name: _own_copy(state[each.name]) for each in locations if each.name and with_weights}
-    return StableHLOModelBundle(weights, constants, [StableHLOFunc(meta, _XLAC.export_function(function))])
+    text = mlir.in_usual_syntax(_XLAC.export_function(function))
+    return StableHLOModelBundle(weights, constants, [StableHLOFunc(meta, text)])
 
 
 def _arguments(
@@ -86,11 +102,13 @@ def _arguments(
     return values, locations, constants
 
 
-def _run(program: ExportedProgram, arguments: Sequence[Any]) -> list[Any]:
+def _run(program: ExportedProgram, arguments: Sequence[Any], kept_namespaces: Collection[str]) -> list[Any]:
     try:
-        outputs = _OnDevice(program.graph_module).run(*arguments, enable_io_processing=False)
+        outputs = _OnDevice(program.graph_module, kept_namespaces).run(*arguments, enable_io_processing=False)
     except _XLAC.PlaceholderError as error:
         raise RuntimeError(f"this model cannot be exported as StableHLO: {error}") from None
+    finally:
+        composites.forget_marks()
     kinds = (spec.kind for spec in program.graph_signature.output_specs)
     return [output for output, kind in zip(outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
 

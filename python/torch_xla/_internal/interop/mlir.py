@@ -17,6 +17,10 @@ Type = tuple[Sequence[int], torch.dtype]
 
 _STRING_OR_SYMBOL = re.compile(r'@("(?:[^"\\]|\\.)*"|[\w.$-]+)|"(?:[^"\\]|\\.)*"')
 _DEFINITION = re.compile(r'^\s*func\.func (?:public |private )?@("(?:[^"\\]|\\.)*"|[\w.$-]+)', re.MULTILINE)
+_CUSTOM_CALL = re.compile(
+    r'"stablehlo\.custom_call"\(([^)]*)\) {call_target_name = "(?!main")([A-Za-z_][\w.$]*)", '
+)
+_COMPOSITE = re.compile(r'"stablehlo\.composite"\(([^)]*)\) {name = ("[^"]*"), ')
 
 
 def types_of(tensors: Iterable[torch.Tensor]) -> list[Type]:
@@ -52,6 +56,12 @@ def _number(value: Any) -> str:
     if isinstance(value, numbers.Integral):
         return str(value).lower()
     return "0x" + struct.pack(">f", torch.tensor(value, dtype=torch.float32, device="cpu").item()).hex()
+
+
+def in_usual_syntax(module: str) -> str:
+    """Spells custom calls and composites as MLIR's tools do, and not in our printer's generic form."""
+    module = _CUSTOM_CALL.sub(r"stablehlo.custom_call @\2(\1) {", module)
+    return _COMPOSITE.sub(r"stablehlo.composite \2 \1 {", module)
 
 
 @dataclasses.dataclass(frozen=True)
