@@ -11,15 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_xla import _XLAC
-from torch_xla._internal import tpu
-from torch_xla._internal.plugins import registry
+from torch_xla._internal import pjrt
 from torch_xla._internal.replicas import launcher, rank_main, world
 
 _T = TypeVar("_T")
-
-# Every rank is connected to every other.
-_MAX_PROCESSES = 127
 
 
 def spawn(
@@ -45,25 +40,8 @@ def spawn(
         daemon: Whether the processes are daemons, which cannot have data-loading workers.
         start_method: `"spawn"`, or `"fork"` if this process has not used the device.
     """
-    own = world.place()
-    if own.size > 1 and rank_main.current_job is not None:
-        raise RuntimeError("spawn was called in a process that is already one of its ranks")
-    plugin = registry.chosen_plugin()
-    size = plugin.physical_chip_count() if nprocs is None else nprocs
-    if not 1 <= size <= _MAX_PROCESSES:
-        raise ValueError(f"nprocs must be from 1 to {_MAX_PROCESSES}, but got {size}")
-    tpu.emulated_cores()  # Gives its notice here, rather than in a rank.
-    if own.size > 1:
-        world.describe_hosts(own)
-    names = () if nprocs == 1 else plugin.host_names()
-    if (size == 1 and not names) or own.size > 1:
-        if own.size == 1 and _XLAC.started_device_type() is None:
-            plugin.configure_single_process()
-        fn(own.rank, *args)
-        return None
-    hosts = rank_main.Hosts(names, plugin.host_index()) if names else None
-    ranks = launcher.Ranks(fn, args, size, daemon, start_method, hosts)
-    if not join:
+    ranks = pjrt.start_ranks(fn, args, nprocs, daemon, start_method)
+    if ranks is None or not join:
         return ranks
     ranks.join()
     return None

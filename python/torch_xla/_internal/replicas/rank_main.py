@@ -81,24 +81,35 @@ def run(job: Job, rank: int) -> None:
         world.leave(1)
 
 
-def _prepare(job: Job, rank: int) -> None:
-    host, local_rank = divmod(rank, job.local_size)
-    size = job.local_size * (len(job.hosts.names) if job.hosts else 1)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), GROUP_RANK=str(host))
-    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(job.local_size))
+def place_among(hosts: Hosts | None, local_rank: int, local_size: int) -> world.Place:
+    host, count = (hosts.own, len(hosts.names)) if hosts else (0, 1)
+    return world.Place(host * local_size + local_rank, count * local_size, local_rank, local_size, host)
+
+
+def take_place(own: world.Place) -> None:
+    """In the variables that `torchrun` sets."""
+    os.environ.update(RANK=str(own.rank), LOCAL_RANK=str(own.local_rank), GROUP_RANK=str(own.host))
+    os.environ.update(WORLD_SIZE=str(own.size), LOCAL_WORLD_SIZE=str(own.local_size))
     world.describe_hosts(world.place())
+
+
+def meet_at(address: str) -> None:
+    os.environ["MASTER_ADDR"] = address
+    os.environ.setdefault("MASTER_PORT", str(_DEFAULT_PORT))
+    world.ensure_connected()
+
+
+def _prepare(job: Job, rank: int) -> None:
+    take_place(own := place_among(job.hosts, rank % job.local_size, job.local_size))
     if job.forks:
         torch.set_num_threads(1)  # OpenMP hangs in a child whose parent has used it.
     elif "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, _XLAC.usable_cores() // job.local_size))
     if job.hosts:
-        # Scripts that were written for one host set it to localhost.
-        os.environ["MASTER_ADDR"] = job.hosts.names[0]
-        os.environ.setdefault("MASTER_PORT", str(_DEFAULT_PORT))
-        world.ensure_connected()
+        meet_at(job.hosts.names[0])  # Scripts that were written for one host set MASTER_ADDR to localhost.
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # For groups that the user makes.
-        world.connect(FileStore(str(job.folder / "store"), -1), rank, size, address="127.0.0.1")
+        world.connect(FileStore(str(job.folder / "store"), -1), rank, own.size, address="127.0.0.1")
 
 
 def _follow_launcher(job: Job) -> None:
