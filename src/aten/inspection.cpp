@@ -36,4 +36,17 @@ std::string print_pending(const std::optional<Tensors>& tensors, std::string_vie
   return print_graph(slice.graph, slice.scalars, format, compiler);
 }
 
+std::pair<std::string, Tensors> pending_module(const Tensors& tensors) {
+  const tape::Slice slice = pending_records(tensors, /*donates=*/false);
+  std::string text = compile::lower_for_reading(slice.graph, slice.scalars);
+  runtime::Device& device = common_device(tensors);
+  runtime::Device::Recording recording(device);
+  Tensors parameters;
+  for (const int32_t node : slice.graph.post_order()) {
+    if (node >= 0) continue;
+    parameters.push_back(tensor_of(device, recording, {slice.inputs[~node], slice.graph.inputs[~node].type}));
+  }
+  return {std::move(text), std::move(parameters)};
+}
+
 }  // namespace lazuli::aten

@@ -78,12 +78,17 @@ std::string_view Message::text(uint64_t field) const {
   return {};
 }
 
-std::vector<Message> Message::messages(uint64_t field) const {
-  std::vector<Message> found;
+std::vector<std::string_view> Message::texts(uint64_t field) const {
+  std::vector<std::string_view> found;
   for (const Field& candidate : fields_) {
-    if (candidate.field == field) found.emplace_back(candidate.bytes);
+    if (candidate.field == field) found.push_back(candidate.bytes);
   }
   return found;
+}
+
+std::vector<Message> Message::messages(uint64_t field) const {
+  const std::vector<std::string_view> all = texts(field);
+  return {all.begin(), all.end()};
 }
 
 }  // namespace lazuli::protobuf

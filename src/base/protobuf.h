@@ -20,6 +20,7 @@ class Message {
   int64_t number(uint64_t field) const;
   std::vector<int64_t> numbers(uint64_t field) const;  // Packed or not.
   std::string_view text(uint64_t field) const;
+  std::vector<std::string_view> texts(uint64_t field) const;
   Message message(uint64_t field) const { return Message(text(field)); }
   std::vector<Message> messages(uint64_t field) const;
 

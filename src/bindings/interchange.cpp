@@ -66,6 +66,9 @@ void bind_interchange(py::module_& module) {
              py::arg("attributes") = "", py::arg("regions") = py::tuple(),
              py::arg("declarations") = py::tuple(), py::arg("has_effect") = false);
   module.def("export_function", export_function, py::arg("function"), py::arg("as_hlo") = false);
+  module.def("hlo_proto", [](std::string stablehlo) {
+    return py::bytes(runtime::Runtime::get().compiler().to_hlo(std::move(stablehlo), /*as_proto=*/true));
+  });
   module.def("mlir_type",
              [](const hlo::Dims& dims, c10::ScalarType dtype) { return mlir_name(type_of(dims, dtype)); });
   module.def("mlir_string", [](std::string_view text) { return hlo::quoted(text); });

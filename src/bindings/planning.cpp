@@ -125,6 +125,11 @@ void bind_messages(py::module_& module) {
       .def("number", [](Self self, uint64_t field) { return self.fields.number(field); })
       .def("numbers", [](Self self, uint64_t field) { return self.fields.numbers(field); })
       .def("data", [](Self self, uint64_t field) { return py::bytes(std::string(self.fields.text(field))); })
+      .def("all_data",
+           [](Self self, uint64_t field) {
+             const std::vector<std::string_view> texts = self.fields.texts(field);
+             return std::vector<py::bytes>(texts.begin(), texts.end());
+           })
       .def("message",
            [](Self self, uint64_t field) { return SharedMessage{self.bytes, self.fields.message(field)}; })
       .def("messages", &SharedMessage::messages);

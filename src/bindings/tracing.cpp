@@ -71,6 +71,7 @@ void bind_tracing(py::module_& module) {
              [](const Tensors& tensors) { return aten::print_pending(tensors, "text"); });
   module.def("_get_xla_tensors_hlo",
              [](const Tensors& tensors) { return aten::print_pending(tensors, "hlo"); });
+  module.def("pending_module", aten::pending_module);
   module.def("stablehlo_of", stablehlo_of, py::arg("tensors"), py::arg("platform") = py::none());
 }
 

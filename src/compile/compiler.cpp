@@ -194,19 +194,20 @@ std::shared_ptr<const pjrt::Executable> Compiler::compile_aside(const tape::Grap
 
 // PJRT has no entry for this, but XLA dumps a module before it does anything to it. So it does not matter
 // whether the compile succeeds.
-std::string Compiler::to_hlo(std::string stablehlo) const {
-  return in_background([this, stablehlo = std::move(stablehlo)] {
+std::string Compiler::to_hlo(std::string stablehlo, bool as_proto) const {
+  return in_background([this, stablehlo = std::move(stablehlo), as_proto] {
     std::string folder = std::filesystem::temp_directory_path() / "lazuli-XXXXXX";
     require(mkdtemp(folder.data()) != nullptr, "cannot make the temporary folder {}", folder);
     const auto error = error_of([&] {
       client_.compile(stablehlo, {{"xla_dump_to", folder},
-                                  {"xla_dump_hlo_as_text", true},
+                                  {as_proto ? "xla_dump_hlo_as_proto" : "xla_dump_hlo_as_text", true},
                                   {"xla_dump_hlo_as_long_text", true},
                                   {"xla_backend_optimization_level", int64_t{0}}});
     });
     std::ostringstream text;
     for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-      if (entry.path().string().ends_with("before_optimizations.txt"))
+      if (entry.path().string().ends_with(as_proto ? "before_optimizations.hlo.pb"
+                                                   : "before_optimizations.txt"))
         text << std::ifstream(entry.path()).rdbuf();
     }
     std::filesystem::remove_all(folder);

@@ -60,7 +60,7 @@ class Compiler {
 
   // For looking at. Both wait, and neither counts or keeps anything.
   std::shared_ptr<const pjrt::Executable> compile_aside(const tape::Graph& graph) const;
-  std::string to_hlo(std::string stablehlo) const;
+  std::string to_hlo(std::string stablehlo, bool as_proto = false) const;  // Or a serialized xla.HloProto.
 
   // The user's overrides of XLA's flags, for the programs to come. Ones that XLA rejects throw here.
   void set_options(const pjrt::Options& overrides);

@@ -30,7 +30,7 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
-def _scaled(tensor: Tensor, scale: float) -> Tensor:
+def scaled(tensor: Tensor, scale: float) -> Tensor:
     if scale == 1:
         return tensor
     exact = tensor.is_floating_point() or tensor.is_complex() or isinstance(scale, int)
@@ -87,9 +87,9 @@ def all_reduce(
     """
     group = Group.of(groups)
     if isinstance(inputs, Tensor):
-        return _scaled(differentiable.all_reduce(group, inputs, reduce_type), scale)
+        return scaled(differentiable.all_reduce(group, inputs, reduce_type), scale)
     if inputs:
-        write(inputs, [_scaled(result, scale) for result in group.all_reduce(inputs, reduce_type)])
+        write(inputs, [scaled(result, scale) for result in group.all_reduce(inputs, reduce_type)])
     return inputs
 
 
@@ -127,7 +127,7 @@ def reduce_scatter(
     """Reduces like `all_reduce`, and gives each rank its own of `shard_count` equal parts along `scatter_dim`."""
     group = Group.of(groups)
     parts = [_split("reduce_scatter", tensor, scatter_dim, shard_count, group) for tensor in _listed(input)]
-    shards = [_scaled(shard, scale) for shard in differentiable.reduce_scatter(group, parts, reduce_type)]
+    shards = [scaled(shard, scale) for shard in differentiable.reduce_scatter(group, parts, reduce_type)]
     result: _OneOrMany = _deliver("reduce_scatter", input, shards, output)
     return result
 
