@@ -9,7 +9,7 @@ from pathlib import Path
 
 import absent_gpu
 import pytest
-from support import environment
+from support import environment, run_python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,6 +40,15 @@ def test_a_pages_snippets_run_in_order(page, tmp_path):
         [sys.executable, "page.py"], cwd=tmp_path, env=settings, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_each_name_in_the_text_is_there_after_a_bare_import():
+    aliases = {"torch_xla": "", "xm": "xm.", "xr": "xr.", "xs": "distributed.spmd."}
+    pattern = rf"`({'|'.join(aliases)})\.([\w.]*\w)"
+    pages = [page.read_text() for page in PAGES if page.name != "api.md"]
+    names = {aliases[start] + rest for text in pages for start, rest in re.findall(pattern, text)}
+    assert "experimental.eager_mode" in names
+    run_python(f"import operator, torch_xla; operator.attrgetter(*{sorted(names)})(torch_xla)")
 
 
 def anchors(page):

@@ -126,7 +126,8 @@ def get_master_ip() -> str:
 def use_spmd(auto: bool | None = False) -> None:
     """Makes `xla:0` stand for all of this process's devices, over which tensors can then be sharded.
 
-    It lasts until the process ends. Tensors that are already on `xla:0` become replicated.
+    It lasts until the process ends. Tensors that are already on `xla:0` become replicated. It sets
+    `XLA_USE_SPMD=1`, which other libraries read.
 
     Args:
         auto: Not supported: XLA's automatic sharding is no part of a PJRT plugin's interface.
@@ -144,6 +145,7 @@ def use_spmd(auto: bool | None = False) -> None:
         )
     _XLAC.use_spmd()
     _XLAC.set_default_device(0)
+    os.environ["XLA_USE_SPMD"] = "1"
 
 
 def is_spmd() -> bool:

@@ -9,6 +9,7 @@ from torch_xla import _XLAC
 from torch_xla._internal.dynamo.nodes import devices_of
 from torch_xla._internal.dynamo.stages import StagedGraph
 from torch_xla._internal.tracing.structure import is_on_device
+from torch_xla.experimental.dynamo_set_buffer_donor import _donated_positions, _give_up
 
 
 def extract_compiled_graph(xla_model: fx.GraphModule, xla_args: Sequence[Any]) -> Callable[..., Any]:
@@ -22,13 +23,15 @@ def extract_compiled_graph(xla_model: fx.GraphModule, xla_args: Sequence[Any]) -
     devices += (each for node in xla_model.graph.nodes for each in devices_of(node) if each.type == "xla")
     if not devices:
         return xla_model
-    graph = StagedGraph(xla_model, devices[0])
+    graph, donated = StagedGraph(xla_model, devices[0]), _donated_positions(xla_model.graph)
 
     def run(*arguments: Any) -> Any:
         if _XLAC.in_step() or _XLAC.is_tracing():
             return graph(arguments)
         _XLAC.flush()
         results = graph(arguments)
+        if donated:
+            _give_up([arguments[i] for i in donated], results)
         _XLAC.flush()
         return results
 

@@ -1,1 +1,5 @@
 """Tools that show what the runtime is doing."""
+
+from torch_xla._internal.base import lazy_modules
+
+__getattr__ = lazy_modules.attributes_of(__name__)

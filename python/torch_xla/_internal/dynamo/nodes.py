@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 # Any other operator may do what a trace would not repeat, such as read Python's state.
 _TRACED_NAMESPACES = ("aten", "prims", "_c10d_functional", "lazuli", "xla")
+# The second must reach the tensor itself, and not its proxy.
+_NEVER_TRACED = ("aten::_print", "xla::mark_sharding_in_place")
 _SEE_THE_STORAGE = ("aten::as_strided", "aten::sym_storage_offset", "aten::sym_stride")
 
 
@@ -60,7 +62,7 @@ def _is_opaque(node: fx.Node) -> bool:
         return node.target is not torch.ops.higher_order.while_loop
     if not isinstance(node.target, OpOverload):
         return False
-    return node.target.namespace not in _TRACED_NAMESPACES or node.target.name() == "aten::_print"
+    return node.target.namespace not in _TRACED_NAMESPACES or node.target.name() in _NEVER_TRACED
 
 
 def item_source(node: fx.Node) -> fx.Node | None:

@@ -74,6 +74,7 @@ class XLAShardedTensor(torch.Tensor):
 
     It is an alias of `global_tensor`: writes show in both, and gradients flow through it. Operators on it give
     further `XLAShardedTensor`s, whose `mesh_shape` and `partition_spec` are `None`, since the partitioner chooses.
+    As in torch_xla, that holds for copies on the CPU too, which have a `global_tensor` and no shards.
     """
 
     mesh_shape: tuple[int, ...] | None = None
@@ -215,7 +216,7 @@ class XLAShardedTensor(torch.Tensor):
 
 
 def _as_sharded(result: Any) -> Any:
-    if type(result) is torch.Tensor and result.device.type == "xla":
+    if type(result) is torch.Tensor and result.layout == torch.strided:
         return result.as_subclass(XLAShardedTensor)
     if isinstance(result, tuple | list) and any(isinstance(item, torch.Tensor) for item in result):
         items = [_as_sharded(item) for item in result]
