@@ -2,8 +2,12 @@
 
 import importlib
 import inspect
+import re
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
+
+from torch_xla import _XLAC
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
@@ -11,21 +15,43 @@ INTRODUCTION = """\
 
 <!-- Written by docs/generate_api.py. -->
 
-Every public name of torch_xla 2.9 either works or is absent; none is a stub. Each has a docstring. Also absent are the
-Pallas kernels, which need a TPU, and the exports to TensorFlow and with unbounded shapes: use
-`torch.nn.functional.scaled_dot_product_attention` and [`torch_xla.stablehlo`](export.md).
+Every public name of torch_xla 2.9 either works or is absent; none is a stub. Each has a docstring, and [the same
+parameters](public_names.txt) unless this page says otherwise. Where a default is a list, a dict or another library's
+object, `None` stands for it. After `import torch_xla`, each module is an attribute of its package.
+
+`experimental.custom_kernel` has `flash_attention`, which `scaled_dot_product_attention` computes on every device. The
+Pallas kernels are absent, and so are the exports to TensorFlow and with unbounded shapes: use
+[`torch_xla.stablehlo`](export.md).
+
+## Operators and private names
+
+| Where | Names |
+| --- | --- |
+| `torch.ops.xla` | [`dynamo_mark_sharding`](spmd.md#partition-specs), `dynamo_set_buffer_donor_` |
+| The same, after importing `experimental.custom_kernel` | `flash_attention` |
+| The same, after importing `experimental.xla_marker` | [`mark_tensor`](export.md#keeping-a-part-whole) |
+| `_internal.pjrt` | `spawn`, `spawn_threads`, `run_multiprocess`, `initialize_{{single,multi}}process` |
+| `_XLAC` | {calls} |
+
+Under `torch.compile`, `dynamo_set_buffer_donor_(x, True)` lets the program reuse the memory of the input `x`, so that
+a cache is updated without a second copy. If the function does not write to `x`, reading it afterwards raises.
 """
-ABSENT = tomllib.loads(PAGE.with_name("absent_names.toml").read_text())["absent"]
+EXCEPTIONS = tomllib.loads(PAGE.with_name("absent_names.toml").read_text())
 
 
-def public_names() -> dict[str, list[str]]:
-    modules: dict[str, list[str]] = {}
+def exceptions(kind: str, module: str) -> list[tuple[list[str], str]]:
+    return [(each["names"].split(), each["why"]) for each in EXCEPTIONS[kind] if each["module"] == module]
+
+
+def public_names() -> dict[str, dict[str, str]]:
+    """By module and name, the parameters in parentheses. They are empty where the name has none of its own."""
+    modules: dict[str, dict[str, str]] = {}
     for line in PAGE.with_name("public_names.txt").read_text().splitlines()[1:]:
-        name, *members = line.split()
+        name = line.strip().partition("(")[0]
         if line.startswith(" "):
-            modules[next(reversed(modules))] += [name, *(f"{name}.{member}" for member in members)]
+            modules[next(reversed(modules))][name] = line.strip().removeprefix(name)
         else:
-            modules[name] = []
+            modules[name] = {}
     return modules
 
 
@@ -38,8 +64,8 @@ def exists(module: str, name: str) -> bool:
     return not member or hasattr(found, member) or member in inspect.get_annotations(found)
 
 
-def section(module: str, names: list[str]) -> str:
-    absent = [(entry["names"].split(), entry["why"]) for entry in ABSENT if entry["module"] == module]
+def section(module: str, names: Collection[str]) -> str:
+    absent = exceptions("absent", module)
     excused = {name for listed, _ in absent for name in listed}
     working = [name for name in names if not {name, name.partition(".")[0]} & excused]
     if wrong := [name for name in names if exists(module, name) != (name in working)]:
@@ -49,12 +75,18 @@ def section(module: str, names: list[str]) -> str:
         members = [each.partition(".")[2] for each in working if each.startswith(f"{name}.")]
         entries.append(f"`{name}`" + (f" ({', '.join(members)})" if members else ""))
     lines = [f"- Works: {', '.join(entries)}."] if entries else []
-    lines += (f"- Absent: {', '.join(f'`{name}`' for name in listed)}. {why}" for listed, why in absent)
+    for label, groups in ("Other parameters", exceptions("differs", module)), ("Absent", absent):
+        lines += (f"- {label}: {', '.join(f'`{name}`' for name in listed)}. {why}" for listed, why in groups)
     return f"\n## `{module}`\n\n" + "\n".join(lines) + "\n"
 
 
 def page() -> str:
-    return INTRODUCTION + "".join(section(module, names) for module, names in public_names().items())
+    calls = [name for name in vars(_XLAC) if re.match("_[a-z]", name)] + [
+        "OpSharding",
+        "lowering.LoweringContext",
+    ]
+    introduction = INTRODUCTION.format(calls=", ".join(f"`{name}`" for name in sorted(calls)))
+    return introduction + "".join(section(module, names) for module, names in public_names().items())
 
 
 if __name__ == "__main__":

@@ -66,7 +66,10 @@ class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
                 f"expected an input of shape [N, {self.num_features}, ...], but got {list(input.shape)}"
             )
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | None = None, *, batch: Tensor | None = None) -> Tensor:
+        """`batch` is torch_xla's name for the input."""
+        if (input := batch if input is None else input) is None:
+            raise TypeError("SyncBatchNorm: expected an input")
         if not self.training and self.track_running_stats:
             return super().forward(input)
         self._check_input_dim(input)

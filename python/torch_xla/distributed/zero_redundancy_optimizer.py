@@ -169,8 +169,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         return grads
 
     @torch.no_grad()
-    def allgather_weights_and_update_full_parameter(self) -> None:
-        """Sets the parameters from all ranks' shards."""
+    def allgather_weights_and_update_full_parameter(self, sharding_scheme: Any = None) -> None:
+        """Sets the parameters from all ranks' shards. The ranks are those of `sharding_groups`."""
+        if sharding_scheme is not None:
+            raise NotImplementedError(
+                "a sharding_scheme is not supported; give the optimizer sharding_groups"
+            )
         group = Group.of(self.sharding_groups)
         shards = [shard.to(parameter.dtype) for parameter, shard in self._shards.items()]
         stacks = CoalescingBuckets(

@@ -22,8 +22,15 @@ _Body = Computation | Callable[..., Any]
 _Ints = Sequence[int]
 
 
-def _on_tensors(function: Any) -> Callable[..., Op]:
-    def method(self: Op, *others: Op) -> Op:
+def _on_tensors(function: Any, *names: str) -> Callable[..., Op]:
+    """`names` are the keywords of the other operands."""
+
+    def method(self: Op, *others: Op, **named: Op) -> Op:
+        if named and named.keys() != set(names[len(others) :]):
+            raise TypeError(
+                f"expected the operands {names}, but got {len(others)} and the keywords {tuple(named)}"
+            )
+        others += tuple(named[name] for name in names[len(others) :] if named)
         if not all(isinstance(other, Op) for other in others):
             raise TypeError("an Op combines only with other Ops; make a number one with scalar_like")
         return self._new(function(self.op, *(other.op for other in others)))
@@ -85,12 +92,14 @@ class Op:
     sin, cos, tan, asin, acos, atan = map(
         _on_tensors, (torch.sin, torch.cos, torch.tan, torch.asin, torch.acos, torch.atan)
     )
-    sinh, cosh, tanh, atan2 = map(_on_tensors, (torch.sinh, torch.cosh, torch.tanh, torch.atan2))
+    sinh, cosh, tanh = map(_on_tensors, (torch.sinh, torch.cosh, torch.tanh))
     exp, expm1, log, log1p = map(_on_tensors, (torch.exp, torch.expm1, torch.log, torch.log1p))
     sqrt, rsqrt, ceil, floor = map(_on_tensors, (torch.sqrt, torch.rsqrt, torch.ceil, torch.floor))
     erf, erfc, erfinf = map(_on_tensors, (torch.erf, torch.erfc, torch.erfinv))
     real, imag, conj = map(_on_tensors, (torch.real, torch.imag, torch.conj))
-    max, min, clamp, select = map(_on_tensors, (torch.maximum, torch.minimum, torch.clamp, torch.where))
+    max, min, atan2 = (_on_tensors(each, "other") for each in (torch.maximum, torch.minimum, torch.atan2))
+    clamp = _on_tensors(torch.clamp, "min_value", "max_value")
+    select = _on_tensors(torch.where, "true_value", "false_value")
     zeros_like, ones_like = map(_on_tensors, (torch.zeros_like, torch.ones_like))
     clz = _on_tensors(functools.partial(_plain, "stablehlo.count_leading_zeros"))
 
@@ -403,7 +412,10 @@ class Op:
     def conv_with_general_dimensions(
         self, kernel: Op, window_strides: _Ints, *dimensions: Any, padding: Padding = "valid", **options: Any
     ) -> Op:
-        return self.conv_general(kernel, window_strides, padding, *dimensions, **options)
+        axes, rest = dimensions[:9], dimensions[9:]  # The padding may come by position too.
+        return self.conv_general(
+            kernel, window_strides, *(rest[:1] or [padding]), *axes, *rest[1:], **options
+        )
 
     def conv_general(
         self, kernel: Op, window_strides: _Ints, padding: Padding, *dimensions: Any, **options: Any

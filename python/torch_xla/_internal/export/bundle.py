@@ -29,6 +29,11 @@ class VariableSignature:
         return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
     @property
+    def dynamic_dims(self) -> list[int]:
+        """None, since an export's shapes are fixed."""
+        return []
+
+    @property
     def type(self) -> mlir.Type:
         dtype = vars(torch).get(self.dtype)
         if not isinstance(dtype, torch.dtype):
@@ -76,6 +81,11 @@ class StableHLOFunctionMeta:
     output_pytree_spec: str
     fixed_inputs: list[tuple[int, Any]]
     fixed_outputs: list[tuple[int, Any]]
+
+    @property
+    def unused_inputs(self) -> list[tuple[InputLocation, VariableSignature]]:
+        """None, since `main` takes every tensor among the inputs."""
+        return []
 
 
 @dataclasses.dataclass

@@ -60,7 +60,7 @@ class XlaFullyShardedDataParallel(nn.Module):
         param_init_fn: Gives a module on the meta device its values. By default, `reset_parameters` does.
 
     The other arguments tune torch_xla's own implementation, and have no effect: here one wrapper's parameters always
-    travel in one collective.
+    travel in one collective. Those that replace an operation with a dummy are refused.
     """
 
     _is_root: bool
@@ -90,8 +90,20 @@ class XlaFullyShardedDataParallel(nn.Module):
         param_init_fn: Callable[[nn.Module], object] | None = None,
         _shard_size_multiple: int = 128,
         _use_xla_patched_linear: bool = True,
+        _debug_dummy_forward_pass: bool = False,
+        _debug_msg: str = "xla_fsdp",
+        _debug_print: bool = False,
+        _debug_dummy_all_gather_op: bool = False,
+        _debug_dummy_all_reduce_op: bool = False,
+        _debug_dummy_reduce_scatter_op: bool = False,
+        _debug_dummy_optimization_barrier_op: bool = False,
     ) -> None:
         super().__init__()
+        dummies = _debug_dummy_all_gather_op, _debug_dummy_all_reduce_op, _debug_dummy_reduce_scatter_op
+        if any(dummies) or _debug_dummy_forward_pass or _debug_dummy_optimization_barrier_op:
+            raise NotImplementedError(
+                "the _debug_dummy arguments are not supported; torch_xla.plan shows a step's collectives and memory"
+            )
         if isinstance(module, XlaFullyShardedDataParallel):
             raise ValueError("this module is already wrapped in XlaFullyShardedDataParallel")
         group = Group.of(sharding_groups)

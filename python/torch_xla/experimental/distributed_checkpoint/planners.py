@@ -43,8 +43,14 @@ class SPMDSavePlanner(_SplitState, DefaultSavePlanner):
         self._unwritten: dict[str, dict[torch.Size, torch.Tensor]] = {}
         self._lock = threading.Lock()  # A writer may have several threads.
 
-    def set_up_planner(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def set_up_planner(
+        self, state_dict: dict[str, Any], *args: Any, storage_meta: Any = None, **kwargs: Any
+    ) -> None:
         """Takes the state dict, and runs what is recorded, which settles the shardings."""
+        if len(args) == 1 and isinstance(args[0], bool):  # In torch_xla, `is_coordinator` comes second.
+            args = None, *args
+        if storage_meta is not None:
+            kwargs["storage_meta"] = storage_meta
         super().set_up_planner(state_dict, *args, **kwargs)
         self._unwritten.clear()
         if any(
