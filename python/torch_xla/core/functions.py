@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_xla._internal.replicas import collectives
-from torch_xla._internal.replicas.primitives import Groups
+from torch_xla._internal.replicas import batch_norm, collectives
+from torch_xla._internal.replicas.primitives import Group, Groups
 
 
 def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Tensor:
@@ -72,30 +72,4 @@ class SyncBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
             raise TypeError("SyncBatchNorm: expected an input")
         if not self.training and self.track_running_stats:
             return super().forward(input)
-        self._check_input_dim(input)
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        axes, per_channel = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
-        sums = AllReduceSumLayer.apply(
-            torch.cat([x.sum(axes), x.new_full([1], x.numel() // self.num_features)])
-        )
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
-        centered = x - mean.view(per_channel)
-        variance = AllReduceSumLayer.apply(centered.square().sum(axes)) / count
-        if self.training:
-            self._track(mean, variance * count / (count - 1))
-        y = centered * (variance + self.eps).rsqrt().view(per_channel)
-        if self.weight is not None:
-            y = y * self.weight.view(per_channel)
-        if self.bias is not None:
-            y = y + self.bias.view(per_channel)
-        return y.to(input.dtype)
-
-    @torch.no_grad()
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
-            return
-        self.num_batches_tracked += 1
-        momentum = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
-        self.running_mean += momentum * (mean - self.running_mean)
-        self.running_var += momentum * (variance - self.running_var)
+        return batch_norm.normalize(self, input, Group.of(None))
