@@ -16,6 +16,10 @@ BOOKKEEPING = (
     "torch.xla:",
     "torch.utils.hooks:RemovableHandle.next_id",
     "torch.jit._builtins:_builtin_table",
+    *(
+        "torch.fx.node:_side_effectful_functions",
+        "torch.fx.experimental.proxy_tensor:_side_effectful_functions",
+    ),
     *("torch.library:", "torch._library.", "torch.ops"),
 )
 OWN_KEYS = ("XLA", "AutogradXLA", "AutocastXLA")
