@@ -1,6 +1,8 @@
 """The operators and private functions with which code written for torch_xla shards."""
 
+import io
 import os
+import weakref
 
 import pytest
 import torch
@@ -92,10 +94,24 @@ def test_whatever_an_operator_gives_for_a_sharded_tensor_has_a_global_tensor():
         lambda x: torch.cat([x, x]),
         lambda x: x.data.T,
         lambda x: x.cpu(),
-        lambda x: x[1].to("cpu") * 2,
+        lambda x: x[1].to("cpu"),
         lambda x: torch.nn.Parameter(x),
     ):
         result = function(handle).global_tensor
         assert not isinstance(result, xs.XLAShardedTensor)
         assert_close(result, function(whole))
-    assert type(xm._maybe_convert_to_cpu(handle)) is torch.Tensor
+    assert vars(xm._maybe_convert_to_cpu(handle)) == {}
+
+
+@on_devices()
+def test_a_copy_on_the_cpu_stays_an_ordinary_tensor():
+    leaf = torch.ones(4).to("xla").requires_grad_()
+    handle = xs.mark_sharding(leaf, grid(), ("x",))
+    handle.cpu().global_tensor.sum().backward()
+    assert leaf.grad.tolist() == [1] * 4
+    copy, file = handle.detach().cpu(), io.BytesIO()
+    assert copy.copy_(handle.detach()) is copy
+    torch.save(copy, file)
+    assert torch.load(io.BytesIO(file.getvalue())).tolist() == [1] * 4
+    for reference in weakref.ref(handle.cpu()), weakref.ref(handle.detach().cpu()):
+        assert reference() is None

@@ -34,7 +34,7 @@ def to_cpu(data: Any) -> Any:
             return tensor
         view = view_key(tensor)
         if view not in copies:
-            copies[view] = getattr(tensor, "global_tensor", tensor).detach().cpu()
+            copies[view] = tensor.detach().cpu()
         return _like(tensor, copies[view].detach())
 
     return map_tensors(data, convert)

@@ -74,7 +74,7 @@ class XLAShardedTensor(torch.Tensor):
 
     It is an alias of `global_tensor`: writes show in both, and gradients flow through it. Operators on it give
     further `XLAShardedTensor`s, whose `mesh_shape` and `partition_spec` are `None`, since the partitioner chooses.
-    As in torch_xla, that holds for copies on the CPU too, which have a `global_tensor` and no shards.
+    A result on the CPU is a plain tensor, which has a `global_tensor` too.
     """
 
     mesh_shape: tuple[int, ...] | None = None
@@ -124,7 +124,9 @@ class XLAShardedTensor(torch.Tensor):
             if source is not None and source.is_leaf and source.requires_grad:
                 args = (source, *args[1:])
             result = func(*args, **kwargs or {})
-            return result if func in get_default_nowrap_functions() else _as_sharded(result)
+            if func in get_default_nowrap_functions():
+                return result
+            return _as_sharded(result, (*args, *(kwargs or {}).values()))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Saved as a plain tensor, so that it loads anywhere."""
@@ -215,11 +217,17 @@ class XLAShardedTensor(torch.Tensor):
         self.invalidate_spec_cache()
 
 
-def _as_sharded(result: Any) -> Any:
-    if type(result) is torch.Tensor and result.layout == torch.strided:
+def _as_sharded(result: Any, arguments: Sequence[Any]) -> Any:
+    if type(result) is torch.Tensor and result.device.type == "xla":
         return result.as_subclass(XLAShardedTensor)
+    if type(result) is torch.Tensor and not any(result is each for each in arguments):
+        # It stays plain, since PyTorch will not mix every subclass with a parameter. Neither may hold itself.
+        result, alias = (
+            (result.view_as(result), result) if result.requires_grad else (result, result.detach())
+        )
+        result.global_tensor = alias
     if isinstance(result, tuple | list) and any(isinstance(item, torch.Tensor) for item in result):
-        items = [_as_sharded(item) for item in result]
+        items = [_as_sharded(item, arguments) for item in result]
         return result._make(items) if hasattr(result, "_make") else type(result)(items)
     return result
 
