@@ -22,11 +22,11 @@ def _heading(overload: str, lowered: set[str]) -> str | None:
         return HEADINGS[0]
     if overload == grouped_matmul.OPERATOR:
         return HEADINGS[2]
+    if has_kernel(overload, "CompositeImplicitAutograd"):
+        return None
     if has_kernel(overload, "XLA"):
         return HEADINGS[1]
-    if not has_kernel(overload, "CPU") or has_kernel(overload, "CompositeImplicitAutograd"):
-        return None
-    if has_kernel(overload, "CompositeExplicitAutograd"):
+    if not has_kernel(overload, "CPU") or has_kernel(overload, "CompositeExplicitAutograd"):
         return None
     name, _, form = overload.partition(".")
     return HEADINGS[2] if decompositions.find(name, form) else HEADINGS[3]

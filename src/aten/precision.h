@@ -10,6 +10,8 @@ namespace lazuli::aten {
 // `set_float32_matmul_precision`, `allow_tf32` and `fp32_precision` all end up in these two. The getter that
 // goes with the first throws once they have been mixed.
 inline hlo::Precision torch_precision() {
+  // PyTorch holds this guard in the gradients of its linear algebra.
+  if (at::NoTF32Guard::should_disable_tf32()) return hlo::Precision::kHighest;
   const auto allows = [](at::Float32Backend backend, at::Float32Precision precision) {
     return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL) == precision;
   };

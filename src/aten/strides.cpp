@@ -99,6 +99,7 @@ MemoryFormat format_of(std::span<const at::Tensor> tensors, bool must_be_shared)
 StrideRule::StrideRule(const Operator& op, Arguments arguments, std::span<const at::Tensor> tensors) {
   using enum lower::Strides;
   const lower::Strides rule = op.lowering->strides;
+  if (rule == kColumnMajor && !tensors.empty()) rank_of_column_major_ = tensors[0].dim();
   if (rule == kFromMeta) models_ = ask_meta(op, arguments);
   if (rule == kElementwise && !tensors.empty())
     models_ = {ElementwiseProbe(tensors, arguments.first(op.input_count)).maybe_get_output(0)};
@@ -118,7 +119,11 @@ hlo::Dims StrideRule::strides(size_t result, const hlo::Type& type) const {
     return c10::get_channels_last_strides_2d(type.dims);
   if (format_ == MemoryFormat::ChannelsLast3d && type.rank() == 5)
     return c10::get_channels_last_strides_3d(type.dims);
-  const c10::DimVector strides = c10::contiguous_strides(type.dims);
+  c10::DimVector strides = c10::contiguous_strides(type.dims);
+  if (rank_of_column_major_ == type.rank()) {
+    strides[type.rank() - 2] = 1;
+    strides[type.rank() - 1] = std::max<int64_t>(type.dims[type.rank() - 2], 1);
+  }
   return {strides.begin(), strides.end()};
 }
 

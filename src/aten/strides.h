@@ -1,6 +1,7 @@
 // The strides that PyTorch would give a call's results.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,6 +20,7 @@ class StrideRule {
   // Meta tensors to imitate: one for each result, or one for them all.
   std::vector<at::TensorBase> models_;
   c10::MemoryFormat format_ = c10::MemoryFormat::Contiguous;
+  std::optional<int64_t> rank_of_column_major_;
 };
 
 }  // namespace lazuli::aten

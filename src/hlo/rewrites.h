@@ -43,6 +43,13 @@ struct AdamStep {
   Value rate, beta1, beta2, eps, shrink, decay;
 };
 
+// A X = B, or else X A = B. Only one triangle of A is read, and its diagonal only unless that is all ones.
+struct TriangularSystem {
+  bool is_lower;
+  bool has_unit_diagonal = false;
+  bool is_on_left = true;
+};
+
 // One lives as long as its module.
 class Rewrites {
  public:
@@ -97,6 +104,17 @@ class Rewrites {
   // For each channel: the mean and the variance; and the sums of grad, and of grad times the standardized x.
   virtual Values channel_moments(Value /*x*/) { return {}; }
   virtual Values channel_gradients(Value /*grad*/, Value /*x*/, Value /*mean*/, Value /*rstd*/) { return {}; }
+
+  // Of stacks of matrices, [count, rows, columns], none of them empty. Each gives what LAPACK's routine does.
+  virtual Value trsm(Value /*a*/, Value /*b*/, const TriangularSystem& /*system*/) { return {}; }
+  virtual Values potrf(Value /*a*/) { return {}; }  // The lower factor, and `info`.
+  virtual Values getrf(Value /*a*/) { return {}; }  // Both factors in one matrix, and the pivots.
+  virtual Values geqrf(Value /*a*/) { return {}; }  // R with the reflectors below it, and their `tau`.
+  virtual Value orgqr(Value /*reflectors*/, Value /*tau*/) { return {}; }
+  virtual Value ormqr(Value /*reflectors*/, Value /*tau*/, Value /*x*/, bool /*is_adjoint*/) { return {}; }
+  // The values, and then the vectors if they are wanted: U and Vh for the second. The matrices are finite.
+  virtual Values syevd(Value /*a*/, bool /*is_lower*/, bool /*gives_vectors*/) { return {}; }
+  virtual Values gesdd(Value /*a*/, bool /*is_full*/, bool /*gives_vectors*/) { return {}; }
 
   // Whether it has taken the step.
   virtual bool adam(const AdamStep& /*step*/) { return false; }

@@ -63,6 +63,7 @@ enum class Promote : uint8_t {
 enum class Strides : uint8_t {
   kFromMeta,
   kContiguous,
+  kColumnMajor,  // As LAPACK's, for the results that have the first input's rank.
   kElementwise,
   kLikeFirst,          // As a clone of the first input.
   kAnyInputFormat,     // Channels-last if any input is.

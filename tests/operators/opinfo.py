@@ -173,8 +173,21 @@ def is_as_accurate(actual, expected, exact, rtol, atol):
     return bool((agrees | torch.isclose(actual, exact, rtol, atol + cpu_error, equal_nan=True)).all())
 
 
+def leaves_of(entry, results):
+    """Gradients come alone, and are left as they are."""
+    leaves = tree_leaves(results)
+    places = exceptions.ANY_PHASE.get(entry.full_name, ()) if len(leaves) > 1 else ()
+    for first in range(0, len(leaves), len(places) + 1) if places else ():
+        count = leaves[first + len(places) - 1].shape[-1]
+        for place in places:
+            vectors = leaves[first + place]
+            are_rows = (entry.full_name, place) == ("linalg.svd", 2)
+            leaves[first + place] = (vectors.mT if are_rows else vectors)[..., :count].abs().contiguous()
+    return leaves
+
+
 def assert_same(entry, actual, expected, compare_values, exact_result):
-    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    actual, expected = leaves_of(entry, actual), leaves_of(entry, expected)
     assert len(actual) == len(expected)
     for i, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(wanted, torch.Tensor):
@@ -205,7 +218,9 @@ def assert_matches_cpu(entry, run, calls):
                 found,
                 wanted,
                 compare_values=not is_random and entry.full_name not in exceptions.UNINITIALISED,
-                exact_result=lambda i, call=call: tree_leaves(run(call.in_double_precision()))[i].detach(),
+                exact_result=lambda i, call=call: leaves_of(entry, run(call.in_double_precision()))[
+                    i
+                ].detach(),
             )
         except Exception as error:
             error.add_note(f"for {call}")

@@ -12,7 +12,7 @@ from torch._prims_common.wrappers import _maybe_resize_out
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xla import _XLAC
-from torch_xla._internal.ops import own_decompositions
+from torch_xla._internal.ops import linear_algebra, own_decompositions
 
 aten = torch.ops.aten
 
@@ -29,9 +29,7 @@ _EXCLUDED = {
     "igammac",
     "special_bessel_j0",
     "special_bessel_j1",
-    "special_ndtri",
     "special_spherical_bessel_j0",
-    "special_zeta",
 }
 
 
@@ -44,7 +42,9 @@ def find(qualified_name: str, overload: str) -> Decomposition | None:
     if op in own_decompositions.TABLE and op._schema.is_mutable:
         return own_decompositions.TABLE[op]
     if not op._schema.is_mutable:
-        function = own_decompositions.TABLE.get(op) or decomposition_table.get(op)
+        function = (
+            own_decompositions.TABLE.get(op) or linear_algebra.TABLE.get(op) or decomposition_table.get(op)
+        )
         return function and _with_new_results(op, function)
     if (functional := _functional_form(op)) is None:
         return decomposition_table.get(op)
@@ -69,7 +69,7 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
 
 def _with_new_results(op: OpOverload, function: Decomposition) -> Decomposition:
     """Decompositions are written for tracing, and may return an input or a view where a kernel would not."""
-    keeps_order = torch.Tag.pointwise in op.tags
+    keeps_order = torch.Tag.pointwise in op.tags or op in linear_algebra.TABLE
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         taken = {_storage(x) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}

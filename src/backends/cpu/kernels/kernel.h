@@ -33,12 +33,30 @@ enum class Kernel : uint8_t {
   // adam.cpp.
   kAdam,
   kRandomBits,  // A uint64 key -> unsigned words of 32 or 64 bits.
+  // LAPACK's routines, in any of its dtypes. hlo/rewrites.h gives the operands and results, and the numbers
+  // are the options there. The first has one more: whether A is stored with its last two axes swapped.
+  kTrsm,
+  kPotrf,
+  kGetrf,
+  kGeqrf,
+  kOrgqr,
+  kOrmqr,
+  kSyevd,
+  kGesdd,
 };
 
-constexpr auto kKernelTargets = std::to_array<std::string_view>(
-    {"lazuli_matmul", "lazuli_convolution", "lazuli_input_gradient", "lazuli_filter_gradient",
-     "lazuli_attention", "lazuli_attention_gradient", "lazuli_layer_norm", "lazuli_layer_norm_gradient",
-     "lazuli_softmax", "lazuli_column_sums", "lazuli_column_moments", "lazuli_adam", "lazuli_random_bits"});
+constexpr auto kKernelTargets =
+    std::to_array<std::string_view>({"lazuli_matmul",         "lazuli_convolution",
+                                     "lazuli_input_gradient", "lazuli_filter_gradient",
+                                     "lazuli_attention",      "lazuli_attention_gradient",
+                                     "lazuli_layer_norm",     "lazuli_layer_norm_gradient",
+                                     "lazuli_softmax",        "lazuli_column_sums",
+                                     "lazuli_column_moments", "lazuli_adam",
+                                     "lazuli_random_bits",    "lazuli_trsm",
+                                     "lazuli_potrf",          "lazuli_getrf",
+                                     "lazuli_geqrf",          "lazuli_orgqr",
+                                     "lazuli_ormqr",          "lazuli_syevd",
+                                     "lazuli_gesdd"});
 
 // Its handler gets the encoded collective as its numbers.
 constexpr std::string_view kCollectiveCallTarget = "lazuli_collective";

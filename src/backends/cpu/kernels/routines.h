@@ -42,5 +42,13 @@ void column_sums(const Call& call);
 void column_moments(const Call& call);
 void adam(const Call& call);
 void random_bits(const Call& call);
+void trsm(const Call& call);
+void potrf(const Call& call);
+void getrf(const Call& call);
+void geqrf(const Call& call);
+void orgqr(const Call& call);
+void ormqr(const Call& call);
+void syevd(const Call& call);
+void gesdd(const Call& call);
 
 }  // namespace lazuli::cpu

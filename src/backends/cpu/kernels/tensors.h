@@ -3,12 +3,13 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "aten/dtype.h"
 #include "backends/cpu/array.h"
 
 namespace lazuli::cpu {
 
 inline at::Tensor as_tensor(const Array& array) {
-  return at::from_blob(array.data, array.type.dims, array.is_narrow() ? c10::kBFloat16 : c10::kFloat);
+  return at::from_blob(array.data, array.type.dims, aten::to_torch(array.type.dtype));
 }
 
 }  // namespace lazuli::cpu

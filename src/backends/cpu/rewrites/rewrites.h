@@ -44,6 +44,15 @@ class Rewrites final : public LoopGuard {
   Values channel_moments(Value x) override;
   Values channel_gradients(Value grad, Value x, Value mean, Value rstd) override;
 
+  Value trsm(Value a, Value b, const hlo::TriangularSystem& system) override;
+  Values potrf(Value a) override;
+  Values getrf(Value a) override;
+  Values geqrf(Value a) override;
+  Value orgqr(Value reflectors, Value tau) override;
+  Value ormqr(Value reflectors, Value tau, Value x, bool is_adjoint) override;
+  Values syevd(Value a, bool is_lower, bool gives_vectors) override;
+  Values gesdd(Value a, bool is_full, bool gives_vectors) override;
+
   bool adam(const hlo::AdamStep& step) override;
   Values collective(const hlo::Collective& collective, const Values& operands) override;
 
