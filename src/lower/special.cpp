@@ -1,8 +1,10 @@
-// The gamma function's relatives, modified Bessel functions, and the tails of the normal distribution.
+// The gamma and zeta functions' relatives, modified Bessel functions, and the tails of the normal
+// distribution.
 #include <cmath>
 #include <limits>
 #include <numbers>
 
+#include "hlo/loop.h"
 #include "lower/lowering.h"
 #include "lower/transcendental.h"
 
@@ -10,17 +12,40 @@ namespace lazuli::lower {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 LOWER(lgamma, kPointwiseToFloat);
 
 Value digamma(Value x) { return select(x == 0, -1 / x, unary("chlo.digamma", only_float(x))); }
 LOWER(digamma, kPointwiseToFloat);
 
+// Hurwitz's. XLA's holds only for a positive q, so the terms below zero are mirrored.
+Value zeta(Value x, Value q) {
+  const auto from = [&](Value start) {
+    const Value first = power(start, -x);
+    // Its corrections overflow where the first term is all that counts.
+    return select(first + power(start + 1, -x) * (1 + (start + 1) / (x - 1)) == first, first,
+                  binary("chlo.zeta", x, start));
+  };
+  const Value fraction = q - floor(q), mirrored = from(1 - fraction) - from(1 - q);
+  const Value sum =
+      from(select(q > 0, q, fraction)) + select(q > 0, 0, select(x % 2 == 0, mirrored, -mirrored));
+  const Value is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == floor(q)));
+  return select(is_pole, kInfinity, select((x < 1) | ((q <= 0) & (x != floor(x))), kNan, sum));
+}
+
+Value special_zeta(Value x, Value q) {
+  const DType wide = widest_float(only_float(x).dtype());
+  return convert(zeta(convert(x, wide), convert(q, wide)), x.dtype());
+}
+LOWER(special_zeta, kPointwiseToFloat);
+
 Value polygamma(int64_t order, Value x) {
   require(order >= 0, "polygamma(n, x) does not support negative n.");
   if (order == 0) return digamma(x);
-  // The first order is the gradient of digamma, which training with Beta and Dirichlet distributions needs.
-  if (order > 1) throw Unsupported();
+  if (order > 1)
+    return (order % 2 == 1 ? 1 : -1) * std::tgamma(order + 1) *
+           special_zeta(constant(order + 1.0, x.dtype()), x);
   // The reflection formula, then a walk up to where the asymptotic series holds.
   const Value wide = convert(only_float(x), widest_float(x.dtype())), is_reflected = wide < 0.5;
   Value at = select(is_reflected, 1 - wide, wide), sum = 0;
@@ -78,6 +103,25 @@ Value special_log_ndtr(Value x) {
   return select(x < -1, log(special_erfcx(-t) / 2) - t * t, log1p(-unary("chlo.erfc", t) / 2));
 }
 LOWER(special_log_ndtr, kPointwiseToFloat);
+
+// In the tails 2p - 1 has lost p's digits, so there Newton's method inverts the logarithm of `ndtr`.
+Value special_ndtri(Value given) {
+  constexpr double kTail = 0.02;
+  constexpr int kSteps = 4;
+  const Value p = convert(only_float(given), widest_float(given.dtype())), tail = minimum(p, 1 - p);
+  // The iterate is |x| / sqrt(2).
+  const Value depth = -log(tail), guess = sqrt(depth - log(4 * std::numbers::pi * depth) / 2);
+  const Value found = for_loop(kSteps, {guess, depth}, [](Value /*round*/, const Values& state) {
+    const Value t = state[0], scaled = special_erfcx(t);
+    return Values{t + (log(scaled / 2) - t * t + state[1]) * scaled * (0.5 / std::numbers::inv_sqrtpi),
+                  state[1]};
+  })[0];
+  const Value size = select(tail == 0, kInfinity, found);
+  return convert(std::numbers::sqrt2 *
+                     select(tail < kTail, select(p < 0.5, -size, size), unary("chlo.erf_inv", 2 * p - 1)),
+                 given.dtype());
+}
+LOWER(special_ndtri, kPointwiseToFloat);
 
 }  // namespace
 }  // namespace lazuli::lower
