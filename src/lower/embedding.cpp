@@ -95,8 +95,7 @@ Value shares(Value grad, Value owners) {
 Value embedding_bag_backward(Value grad, AsIs indices, Unused /*offsets*/, AsIs owners, AsIs sizes,
                              AsIs winners, int64_t rows, bool scale_by_frequency, int64_t mode, bool sparse,
                              Value factors, int64_t padding_row) {
-  require(!sparse, ErrorKind::kNotImplemented,
-          "the xla device has only dense tensors, and no sparse ones. Pass sparse=False");
+  if (sparse) throw Unsupported();  // Its decomposition warns, and asks for the dense gradient.
   const Value size = unsqueeze(sizes, 1);
   if (mode == kMax) {
     return scatter(full(0, {grad.dtype(), {rows, grad.size(1)}}),

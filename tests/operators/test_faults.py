@@ -106,8 +106,6 @@ def test_an_allocation_that_cannot_fit_raises_out_of_memory(allocate, device):
         ("sparse", lambda x: x.cpu().to_sparse_csr().to(x.device)),
         ("sparse", lambda x: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=x.device)),
         ("sparse", lambda x: torch.zeros(2, layout=torch.sparse_coo, device=x.device)),
-        ("sparse", lambda x: F.embedding(x.long(), x.requires_grad_(), sparse=True).sum().backward()),
-        ("sparse", lambda x: F.embedding_bag(x.long(), x.requires_grad_(), sparse=True).sum().backward()),
         ("quantized", lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)),
         ("quantized", lambda x: torch.quantize_per_tensor(x.cpu(), 0.1, 0, torch.qint8).to(x.device)),
     ],
