@@ -197,10 +197,10 @@ def test_a_mask_on_the_cpu_indexes_without_a_fallback():
     assert_same_as_cpu(lambda x: (x[MASK], x[:, MASK[0]], x[[0, 1], MASK[0]]), torch.randn(2, 3, 4))
 
 
-def test_a_mask_on_the_device_falls_back_for_its_positions_only(device):
+def test_a_mask_on_the_device_needs_no_fallback(device):
     x = torch.randn(2, 3, 4)
     torch.testing.assert_close(x.to(device)[MASK.to(device)].cpu(), x[MASK])
-    assert met.executed_fallback_ops() == ["aten::nonzero"]
+    assert met.executed_fallback_ops() == []
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (3, 4), (3, 1)])

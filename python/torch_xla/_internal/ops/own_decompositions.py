@@ -9,13 +9,16 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from torch_xla import _XLAC
+from torch_xla._internal.ops import sparse_gradients
 
 aten = torch.ops.aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Indices = Sequence[Tensor | None]
 
-TABLE: dict[OpOverload, Callable[..., Any]] = {}
+TABLE: dict[OpOverload, Callable[..., Any]] = {
+    aten._embedding_bag_backward.default: sparse_gradients.embedding_bag
+}
 
 
 def _decomposes(*ops: OpOverload) -> Callable[[Function], Function]:
@@ -42,13 +45,13 @@ def _assert(condition: Tensor, message: str = "") -> None:
 
 
 def _masks_as_positions(x: Tensor, indices: Indices) -> Indices:
-    """Only the masks go to the CPU, as `nonzero`, and the indexed tensor stays on the device."""
+    """The host reads only how many are set, as on CUDA."""
     positions: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             positions.append(index)
         elif index.shape == x.shape[len(positions) : len(positions) + index.dim()]:
-            positions += index.nonzero().unbind(1)
+            positions += index.nonzero_static(size=int(index.count_nonzero())).unbind(1)
         else:
             raise IndexError(
                 f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
@@ -96,23 +99,47 @@ def _masked_select_out(x: Tensor, mask: Tensor, *, out: Tensor) -> Tensor:
     return torch.cat([_masked_select(x, mask)], out=out)
 
 
+def _is_integral(x: Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
+
+
+def _from_host(op: OpOverload, *numbers: Any, out: Tensor) -> Tensor:
+    """For a sequence that is cut to integers. Which side of one an element falls on depends on the last bit of a
+    float64, and so on how the CPU's kernel was compiled. It reads no tensor, so the step stays one program.
+    """
+    made = op(*numbers, out=torch.empty(0, dtype=out.dtype, device="cpu"))
+    if out.numel() != len(made):
+        out.resize_(len(made))
+    return out.copy_(made.view(out.shape))
+
+
 @_decomposes(aten.linspace.out)
 def _linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Any:
-    if not (out.is_floating_point() or out.is_complex()):
-        # The kernels make the ends integers before they step between them.
-        start, end = (int(x) if isinstance(x, float) else x for x in (start, end))
+    if _is_integral(out):
+        return _from_host(aten.linspace.out, start, end, steps, out=out)
     return decomposition_table[aten.linspace.out](start, end, steps, out=out)
 
 
 @_decomposes(aten.logspace.out)
 def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, out: Tensor) -> Any:
     """PyTorch's own goes through float64 tensors."""
+    if _is_integral(out):
+        return _from_host(aten.logspace.out, start, end, steps, base, out=out)
     if out.dtype in (torch.float64, torch.complex128) or _XLAC.describe_plugin()["has_float64"]:
         return decomposition_table[aten.logspace.out](start, end, steps, base, out=out)
-    if not out.is_floating_point():
-        return NotImplemented  # A power that falls just short of an integer would be truncated.
+    if out.is_complex():
+        return NotImplemented
     exponents = torch.linspace(start, end, steps, dtype=torch.float32, device=out.device)
     return out.resize_(steps).copy_(torch.pow(base, exponents))
+
+
+@_decomposes(aten.range.out)
+def _range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
+    """Like `arange`, but with its end."""
+    if _is_integral(out):
+        return _from_host(aten.range.out, start, end, step, out=out)
+    count = len(aten.range.out(start, end, step, out=torch.empty(0, dtype=out.dtype, device="meta")))
+    return torch.arange(start, start + (count - 0.5) * step, step, out=out)
 
 
 def _triangle(
