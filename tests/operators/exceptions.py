@@ -1,7 +1,5 @@
 """Every known way in which an OpInfo entry differs from the CPU, with the reason."""
 
-import torch
-
 
 def _names(text):
     return set(text.split())
@@ -21,34 +19,22 @@ UNINITIALISED = _names("empty empty_like empty_permuted empty_strided new_empty 
 # compared instead of their positions. The number is the position of the argument `dim`.
 ANY_OF_EQUALS = {"argsort": 1, "kthvalue": 2, "mode": 1, "sort": 1, "topk": 2}
 
+# Each of these vectors may have any sign or phase, and those that complete a basis are freer still. The numbers are
+# those of the results that hold vectors. test_linear_algebra.py multiplies them together again.
+ANY_PHASE = {"linalg.eigh": (1,), "linalg.svd": (0, 2), "svd": (0, 2)}
+
 # Right in float32, but with an operator that runs on the CPU. An entry that no longer does so fails.
 _FALLBACKS_BY_REASON = {
-    "LAPACK": """
-        cholesky cholesky_inverse cholesky_solve geqrf logdet lu lu_solve lu_unpack matrix_exp norm.nuc ormqr
-        pca_lowrank pinverse qr svd svd_lowrank triangular_solve linalg.cholesky linalg.cholesky_ex
-        linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh
-        linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex
-        linalg.ldl_solve linalg.lstsq linalg.lstsq.grad_oriented linalg.lu linalg.lu_factor
-        linalg.lu_factor_ex linalg.lu_solve linalg.matrix_norm linalg.matrix_power linalg.matrix_rank
-        linalg.matrix_rank.hermitian linalg.matrix_sqrth linalg.norm linalg.pinv
-        linalg.pinv.hermitian linalg.pinv.singular linalg.qr linalg.slogdet linalg.solve linalg.solve_ex
-        linalg.solve_triangular linalg.svd linalg.svdvals linalg.tensorinv linalg.tensorsolve
+    "LAPACK's general eigenproblem and indefinite factorization, for which no lowering has been written": """
+        linalg.eig linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.matrix_sqrth
     """,
     "a shape depends on the data": """
-        argwhere combinations masked_select nn.functional.ctc_loss nonzero repeat_interleave unique
-        unique_consecutive
+        argwhere nn.functional.ctc_loss nonzero repeat_interleave unique unique_consecutive
     """,
     "a special function that StableHLO lacks, and that no lowering has been written for": """
-        igamma igammac polygamma.polygamma_n_0 polygamma.polygamma_n_1 polygamma.polygamma_n_2
-        polygamma.polygamma_n_3 polygamma.polygamma_n_4 special.polygamma.special_polygamma_n_0
-        special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1
-        special.chebyshev_polynomial_t special.chebyshev_polynomial_u special.chebyshev_polynomial_v
-        special.chebyshev_polynomial_w special.hermite_polynomial_h special.hermite_polynomial_he
-        special.laguerre_polynomial_l special.legendre_polynomial_p special.modified_bessel_k0
-        special.modified_bessel_k1 special.ndtri special.scaled_modified_bessel_k0
-        special.scaled_modified_bessel_k1 special.shifted_chebyshev_polynomial_t
-        special.shifted_chebyshev_polynomial_u special.shifted_chebyshev_polynomial_v
-        special.shifted_chebyshev_polynomial_w special.spherical_bessel_j0 special.zeta
+        igamma igammac special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1
+        special.modified_bessel_k0 special.modified_bessel_k1 special.scaled_modified_bessel_k0
+        special.scaled_modified_bessel_k1 special.spherical_bessel_j0
     """,
     "rare in models, and no lowering has been written": """
         _segment_reduce.lengths _segment_reduce.offsets hash_tensor histogram histogramdd
@@ -56,8 +42,6 @@ _FALLBACKS_BY_REASON = {
     """,
 }
 FALLBACKS = _names(" ".join(_FALLBACKS_BY_REASON.values()))
-if torch.__version__ >= "2.14":  # It composes this one without a mask.
-    FALLBACKS.remove("combinations")
 
 # The reason, the checks that fail for it, and the entries. One that passes is a failure.
 _FAILURES = [

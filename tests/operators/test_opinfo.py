@@ -35,7 +35,7 @@ def matching(check, entries):
 
 
 def test_most_entries_need_no_fallback():
-    assert len(matching("float32", FLOAT32_ENTRIES) - exceptions.FALLBACKS) >= 560
+    assert len(matching("float32", FLOAT32_ENTRIES) - exceptions.FALLBACKS) >= 630
 
 
 @pytest.mark.parametrize("name", OTHER_DTYPES)
