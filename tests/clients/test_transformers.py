@@ -79,8 +79,7 @@ def new_trainer(model, rows, **options):
 
 
 def assert_saved_tied(folder, reference, **tolerances):
-    if xr.is_spmd():  # Of a model that FSDPv2 wraps, Trainer saves the state dict alone.
-        reference.config.save_pretrained(folder)
+    if xr.is_spmd():  # Of a model that FSDPv2 wraps, Trainer saves the state dict as it is.
         state = torch.load(Path(folder, "pytorch_model.bin"))
         assert state["lm_head.weight"].data_ptr() == state["model.embed_tokens.weight"].data_ptr()
     else:

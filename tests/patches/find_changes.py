@@ -11,6 +11,7 @@ import sys
 import torch
 
 LIBRARIES = ("torch.", "kernels.", "multiprocessing.reduction.")
+CLIENTS = ("accelerate.", "transformers.", "peft.")
 # Our own module, PyTorch's counters and caches, and its records of operators, which the dispatcher is asked about.
 BOOKKEEPING = (
     "torch.xla:",
@@ -131,10 +132,8 @@ def main():
         ]
         if name == "IMPORT":
             patches += [each for each in table.OPT_INS if each.module in sys.modules]
-        # Accelerate and Transformers would import torch_xla too early. Their own tests need their patches.
-        return [
-            x for patch in patches if getattr(patch, "after", "torch") in sys.modules for x in patch.targets
-        ]
+        # The libraries that import torch_xla cannot be loaded before it. Their own tests need their patches.
+        return [x for patch in patches for x in patch.targets if not x.startswith(CLIENTS)]
 
     states = [snapshot()]
     report = {

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torch_xla._internal.patches import late_imports
+from torch_xla._internal.replicas import host
+
 _SPMD_WRAPPER = "torch_xla.experimental.spmd_fully_sharded_data_parallel"
 
 
@@ -36,8 +39,48 @@ def prepare_wrapped(
     return wrapped
 
 
-def save_loadably(save: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+def is_peft_model(is_peft: Callable[[Any], bool], model: Any) -> bool:
+    """FSDPv2's wrapper passes on all that is then asked of it."""
+    return is_peft(model.module if type(model).__module__ == _SPMD_WRAPPER else model)
+
+
+def name_wrappers_to_peft() -> None:
+    """The attributes in which XLA's two FSDP classes keep what they wrap. Saved names do not have them."""
+    late_imports.when_imported(
+        "peft.utils.integrations",
+        lambda module: (
+            vars(module).get("_TORCH_WRAPPER_NAMES", set()).update(["_orig_module", "_fpw_module"])
+        ),
+    )
+
+
+def save_loadably(
+    save: Callable[..., None],
+    model: Any,
+    args: Any,
+    accelerator: Any,
+    processing_class: Any,
+    is_fsdp_xla_v1_enabled: bool,
+    output_dir: str | None = None,
+) -> None:
     """Of FSDPv2's wrapper, `Trainer` would save the state dict alone, with an adapter's frozen base."""
-    if type(model).__module__ == _SPMD_WRAPPER and hasattr(model, "peft_config"):
-        model = model.module  # type: ignore[assignment]
-    save(model, *args, **kwargs)
+    if type(model).__module__ == _SPMD_WRAPPER:
+        if hasattr(model, "peft_config"):
+            model = model.module
+        elif args.should_save and hasattr(model, "save_pretrained") and hasattr(model, "config"):
+            model.config.save_pretrained(output_dir or args.output_dir)
+    save(model, args, accelerator, processing_class, is_fsdp_xla_v1_enabled, output_dir)
+
+
+def save_as_subclass_does(
+    save_model: Callable[..., None], trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> None:
+    """On XLA it passes over a subclass's `_save`, such as the one that writes sentence-transformers' format."""
+    has_own_way = type(trainer)._save is not sys.modules["transformers.trainer"].Trainer._save
+    if not has_own_way or trainer.args.device.type != "xla" or trainer.is_fsdp_xla_enabled:
+        return save_model(trainer, output_dir, _internal_call)
+    host.rendezvous("saving_checkpoint")
+    if trainer.args.should_save:
+        trainer._save(output_dir or trainer.args.output_dir)
+    if trainer.args.push_to_hub and not _internal_call:
+        trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)

@@ -52,6 +52,11 @@ def _of_accelerate(target: str, wrapper: Callable[..., Any], why: str) -> Patch:
     )
 
 
+def _of_trainer(name: str, wrapper: Callable[..., Any], why: str) -> Patch:
+    module = "transformers.trainer"
+    return WrapIfImported(targets=(f"{module}:{name}",), after=module, wrapper=wrapper, why=why)
+
+
 _CHECKPOINT_BARRIER = "Puts a barrier before a recomputation, which XLA would merge with the forward pass."
 _NO_ADDRESS = "Raises for an xla storage, which has no address to share or to take."
 
@@ -358,17 +363,30 @@ PATCHES: tuple[Patch, ...] = (
         wrapper=hf_transformers.keep_mask,
         why="They read the attention mask in each forward pass, to drop one of all ones, which splits the step.",
     ),
-    WrapIfImported(
-        targets=("transformers.trainer:Trainer._wrap_model",),
-        after="transformers.trainer",
-        wrapper=hf_transformers.prepare_wrapped,
-        why="With XLA's FSDP, `Trainer` makes no optimizer and enters no autocast.",
+    _of_trainer(
+        "Trainer._wrap_model",
+        hf_transformers.prepare_wrapped,
+        "With XLA's FSDP, `Trainer` makes no optimizer and enters no autocast.",
     ),
-    WrapIfImported(
-        targets=("transformers.trainer:save_tpu_checkpoint",),
-        after="transformers.trainer",
-        wrapper=hf_transformers.save_loadably,
-        why="With FSDPv2 it would save no adapter's files.",
+    _of_trainer(
+        "save_tpu_checkpoint",
+        hf_transformers.save_loadably,
+        "With FSDPv2 it would save no configuration, and no adapter's files.",
+    ),
+    _of_trainer(
+        "Trainer.save_model",
+        hf_transformers.save_as_subclass_does,
+        "On XLA it ignores how a subclass saves, so sentence-transformers could not load its checkpoints.",
+    ),
+    _of_trainer(
+        "_is_peft_model",
+        hf_transformers.is_peft_model,
+        "It would not know an adapter inside FSDPv2's wrapper, and so not load the best one at the end.",
+    ),
+    Register(
+        targets=("peft.utils.integrations:_TORCH_WRAPPER_NAMES",),
+        register=hf_transformers.name_wrappers_to_peft,
+        why="PEFT would find no adapter in a layer that XLA's FSDP wraps, and save an empty file.",
     ),
 )
 
