@@ -7,7 +7,6 @@ pays for that once.
 import atexit
 import functools
 import importlib
-import inspect
 import multiprocessing
 import os
 import pickle
@@ -57,25 +56,30 @@ def run_program(arguments, folder, **settings):
 def forked(**settings):
     """Makes a test run in a new process, in an empty folder, with these environment variables.
 
-    If the test's file sets `PACKAGES`, that folder of `extra_packages` is on the path.
+    If the test's file sets `PACKAGES`, that folder of `extra_packages` is on the path. Files that set `SHARE_IMPORTS`
+    too are served by one process, so that what they have in common is imported once.
     """
 
     def decorate(body):
         if SERVING:
             return body
 
+        packages = body.__globals__.get("PACKAGES")
+        group = packages if body.__globals__.get("SHARE_IMPORTS") else body.__module__
+
         @functools.wraps(body)
         def test(**arguments):
-            server = _server(body.__module__, getattr(inspect.getmodule(body), "PACKAGES", None))
+            server = _server(group, packages)
             with tempfile.TemporaryDirectory() as folder, tempfile.NamedTemporaryFile() as output:
-                pickle.dump((body.__name__, arguments, settings, folder, output.name), server.stdin)
+                request = body.__module__, body.__name__, arguments, settings, folder, output.name
+                pickle.dump(request, server.stdin)
                 server.stdin.flush()
                 status = server.stdout.readline().strip()
                 text = output.read().decode(errors="replace")
             if status != b"0":
                 pytest.fail(text, pytrace=False)
 
-        return pytest.mark.xdist_group(body.__module__)(test)
+        return pytest.mark.xdist_group(group)(test)
 
     return decorate
 
@@ -87,21 +91,21 @@ def printed():
 
 
 @functools.cache
-def _server(module, packages):
-    command = [sys.executable, __file__, module]
+def _server(group, packages):
+    command = [sys.executable, __file__, group]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, env=user_environment(packages), **pipes)
     atexit.register(server.communicate)
     return server
 
 
-def _serve(module_name):
+def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    module = importlib.import_module(module_name)
     requests = os.fdopen(os.dup(0), "rb")
     while requests.peek():
-        name, *rest = pickle.load(requests)
+        module_name, name, *rest = pickle.load(requests)
+        module = importlib.import_module(module_name)
         process = multiprocessing.get_context("fork").Process(
             target=_run, args=(getattr(module, name), *rest)
         )
@@ -120,4 +124,4 @@ def _run(body, arguments, settings, folder, output):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve()
