@@ -157,6 +157,13 @@ def test_trainer_options_leave_the_result_alone(size, options):
 
 
 @slow
+@forked()
+def test_trainer_with_torch_compile():
+    check_training(llama, {"torch_compile": True})
+    assert met.counter_value("DynamoExtractCompiledGraph")
+
+
+@slow
 @pytest.mark.parametrize(("size", "emulated"), [(1, False), (2, False), (2, True)])
 @forked()
 def test_trainer_with_bf16(size, emulated):

@@ -58,6 +58,17 @@ def test_a_run_follows_the_cpus_on_one_process_and_on_two(job, adapter):
 
 
 @slow
+@pytest.mark.parametrize("job", ["sft", "dpo"])
+@forked()
+def test_an_adapter_under_fsdp_v2_follows_the_cpus(job):
+    expected = on_the_cpu(job, adapter=True)
+    os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="2")
+    sharded = {"fsdp": True, "fsdp_config": {"xla": True, "xla_fsdp_v2": True}}
+    actual = trl_jobs.outcome(getattr(trl_jobs, job), adapter=True, **sharded)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
+
+
+@slow
 @forked(LAZULI_EMULATE_TPU="1")
 def test_sft_in_bf16_on_a_tpu_keeps_small_updates():
     moves = trl_jobs.outcome(trl_jobs.sft, bf16=True, learning_rate=1e-5, optim="adamw_torch")["moves"]

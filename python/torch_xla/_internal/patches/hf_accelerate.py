@@ -46,6 +46,15 @@ def launch_with_autocast(prepare: Callable[..., Any], *args: Any, **kwargs: Any)
     return options, variables
 
 
+def names_before_compiling(
+    get_parameters: Callable[..., dict[str, Any]], accelerator: Any, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    parameters = get_parameters(accelerator, *args, **kwargs)
+    if accelerator.device.type != "xla":
+        return parameters
+    return {name.replace("_orig_mod.", ""): parameter for name, parameter in parameters.items()}
+
+
 def gather_object(gather: Callable[[Any], Any], object: Any) -> Any:
     accelerate = sys.modules["accelerate"]
     if accelerate.PartialState().distributed_type != accelerate.DistributedType.XLA:

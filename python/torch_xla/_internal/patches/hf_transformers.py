@@ -1,5 +1,6 @@
 """Keeps Transformers from splitting a step, and completes what its `Trainer` leaves out under XLA's FSDP."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torch_xla._internal.patches import late_imports
 from torch_xla._internal.replicas import host
 
-_SPMD_WRAPPER = "torch_xla.experimental.spmd_fully_sharded_data_parallel"
+
+def _is_fsdp_v2(model: Any) -> bool:
+    return type(model).__name__ == "SpmdFullyShardedDataParallel"
 
 
 def keep_mask(can_skip: Callable[..., bool], padding_mask: Tensor | None, *args: Any, **kwargs: Any) -> bool:
@@ -19,8 +22,8 @@ def keep_mask(can_skip: Callable[..., bool], padding_mask: Tensor | None, *args:
 
 
 def prepare_wrapped(
-    wrap: Callable[..., nn.Module], trainer: Any, model: nn.Module, *args: Any, **kwargs: Any
-) -> nn.Module:
+    wrap: Callable[..., Any], trainer: Any, model: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
     """`Trainer` puts the optimizer off until the model is wrapped, and then skips the branch that makes it.
 
     The same branch would have put the forward pass under autocast.
@@ -28,6 +31,8 @@ def prepare_wrapped(
     wrapped = wrap(trainer, model, *args, **kwargs)
     if wrapped is model or not trainer.is_fsdp_xla_enabled:
         return wrapped
+    if _is_fsdp_v2(wrapped):
+        wrapped._shard_output = functools.partial(_shard_logits, wrapped._shard_output)
     if trainer.accelerator.native_amp:
         operations = sys.modules["accelerate.utils.operations"]
         wrapped.forward = operations.convert_outputs_to_fp32(trainer.accelerator.autocast()(wrapped.forward))
@@ -39,9 +44,19 @@ def prepare_wrapped(
     return wrapped
 
 
+def _shard_logits(shard: Callable[[Any, Any], None], output: Any, mesh: Any) -> None:
+    """`Trainer`'s own knows one class of output. One without a mark is split as the batch is."""
+    logits = getattr(output, "logits", output)
+    first = logits[0] if isinstance(logits, tuple) else logits
+    if isinstance(first, Tensor) and first.dim() == 3:
+        shard(first, mesh)
+
+
 def is_peft_model(is_peft: Callable[[Any], bool], model: Any) -> bool:
-    """FSDPv2's wrapper passes on all that is then asked of it."""
-    return is_peft(model.module if type(model).__module__ == _SPMD_WRAPPER else model)
+    """The wrappers pass on all that is then asked of them."""
+    if type(model).__name__ == "XlaFullyShardedDataParallel":
+        return is_peft(model.module.module)
+    return is_peft(model.module if _is_fsdp_v2(model) else model)
 
 
 def name_wrappers_to_peft() -> None:
@@ -64,7 +79,7 @@ def save_loadably(
     output_dir: str | None = None,
 ) -> None:
     """Of FSDPv2's wrapper, `Trainer` would save the state dict alone, with an adapter's frozen base."""
-    if type(model).__module__ == _SPMD_WRAPPER:
+    if _is_fsdp_v2(model):
         if hasattr(model, "peft_config"):
             model = model.module
         elif args.should_save and hasattr(model, "save_pretrained") and hasattr(model, "config"):

@@ -348,6 +348,11 @@ PATCHES: tuple[Patch, ...] = (
         hf_accelerate.has_bf16_autocast,
         "Lets it use autocast there instead, as on CUDA.",
     ),
+    _of_accelerate(
+        "accelerator:Accelerator._get_named_parameters",
+        hf_accelerate.names_before_compiling,
+        "On XLA, `prepare` matches parameters by names that its own `torch.compile` has changed.",
+    ),
     _of_accelerate("utils.operations:gather_object", hf_accelerate.gather_object, "It refuses XLA."),
     _of_accelerate(
         "utils.operations:_tpu_broadcast",
@@ -366,7 +371,7 @@ PATCHES: tuple[Patch, ...] = (
     _of_trainer(
         "Trainer._wrap_model",
         hf_transformers.prepare_wrapped,
-        "With XLA's FSDP, `Trainer` makes no optimizer and enters no autocast.",
+        "With XLA's FSDP, `Trainer` makes no optimizer, enters no autocast, and refuses most kinds of output.",
     ),
     _of_trainer(
         "save_tpu_checkpoint",
@@ -381,7 +386,12 @@ PATCHES: tuple[Patch, ...] = (
     _of_trainer(
         "_is_peft_model",
         hf_transformers.is_peft_model,
-        "It would not know an adapter inside FSDPv2's wrapper, and so not load the best one at the end.",
+        "It would not know an adapter inside XLA's FSDP, and so not load the best one at the end.",
+    ),
+    _of_accelerate(
+        "utils.other:is_peft_model",
+        hf_transformers.is_peft_model,
+        "The same for TRL, which would look for a separate reference model.",
     ),
     Register(
         targets=("peft.utils.integrations:_TORCH_WRAPPER_NAMES",),
