@@ -158,7 +158,7 @@ def observe(stage):
         from torch_xla._internal.base.milestones import Milestone
     if stage == "in use":
         torch.ones(1, device="xla")
-        for milestone in set(Milestone) - {Milestone.FIRST_FSDP_SHARD}:
+        for milestone in Milestone:
             milestone.reach()
     seen = {}
     for part in PARTS:

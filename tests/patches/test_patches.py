@@ -58,6 +58,21 @@ def test_the_first_use_may_come_inside_what_is_patched_for_it():
     """)
 
 
+def test_a_bare_import_brings_the_process_group_and_the_quantized_operators():
+    run_python("""
+        import sys, torch, torch_xla
+        import torch.distributed as dist
+
+        assert "torch._dynamo" not in sys.modules
+        dist.init_process_group("xla", init_method="xla://")
+        x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="xla")
+        dist.all_reduce(x)
+        scales, zeros = torch.tensor([0.5, 1.0]), torch.tensor([0, 1])
+        quantized = torch.ops.quantized_decomposed.quantize_per_channel(x, scales, zeros, 0, -128, 127, torch.int8)
+        assert quantized.tolist() == [[2, 4], [4, 5]]
+    """)
+
+
 def test_a_compiled_function_may_be_the_first_use():
     run_python("""
         import torch, torch_xla
