@@ -14,7 +14,8 @@ INTRODUCTION = """\
 
 PyTorch's Python side knows a fixed set of devices, so Lazuli changes it in the places below, and in no others. Each
 change waits until it is needed. Those made at the import pass on every call that is not about the `xla` device, so a
-job that imports `torch_xla` and stays on the CPU or on CUDA runs as it would without the import.
+job that imports `torch_xla` and stays on the CPU or on CUDA runs as it would without the import. Accelerate,
+Transformers and PEFT are changed only if the job imports them.
 
 The extension also registers with PyTorch as any device does: kernels under the device's own dispatch keys, an
 allocator, a device guard and hooks. Lazuli's own operators are in the namespaces `xla` and `lazuli`.
@@ -34,6 +35,8 @@ def page() -> str:
         lines.append("")
     lines += [
         "## At the import of a module that is for it",
+        "",
+        "`import torch_xla` imports these too.",
         "",
         "| Module | What | Why |",
         "| --- | --- | --- |",

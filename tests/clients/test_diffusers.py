@@ -103,7 +103,7 @@ def test_a_flux_transformer_trains_as_on_the_cpu():
 
 
 @slow
-@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "EulerDiscrete", "DPMSolverMultistep"])
+@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "EulerDiscrete", "UniPCMultistep"])
 @forked()
 def test_stable_diffusion_gives_the_cpus_image(scheduler):
     parts = conditional_unet(), diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4)
