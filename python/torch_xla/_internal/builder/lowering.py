@@ -1,5 +1,6 @@
 """`_XLAC.lowering`, through which tracers take the pending work behind tensors as an HLO module."""
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -56,5 +57,7 @@ class LoweringContext:
         return handles.index(wanted) if wanted in handles else -1
 
 
+@functools.lru_cache(1)
 def module_proto(stablehlo: str) -> bytes:
+    """Each conversion compiles, and gives the module another id."""
     return _XLAC.Message(_XLAC.hlo_proto(stablehlo)).data(_MODULE_FIELD)

@@ -33,8 +33,8 @@ _MESSAGES = {
     "68:frontend_attributes:Attributes 69:unique_indices:bool 70:rng_algorithm:int32 71:use_global_device_ids:bool "
     "72:comparison_type:string 77:custom_call_api_version:int32 81:k 85:largest:bool "
     "87:collective_device_list:Devices 89:is_composite:bool",
-    "Shape": "2:element_type:element 3:dimensions:* 4:tuple_shapes:Shape* 5:layout:Layout",
-    "Layout": "1:minor_to_major:*",
+    "Shape": "2:element_type:element 3:dimensions:* 4:tuple_shapes:Shape* 5:layout:Layout 6:is_dynamic_dimension:bool*",
+    "Layout": "1:minor_to_major:* 16:tail_padding_alignment_in_elements",
     "Literal": "1:shape:Shape 2:preds:bool* 3:u8s:bytes 4:s32s:int32* 5:s64s:* 6:u32s:int32* 7:u64s:uint64* "
     "8:f32s:f* 9:f64s:d* 11:f16s:bytes 12:c64s:f* 13:bf16s:bytes 15:s8s:bytes 16:u16s:bytes 17:s16s:bytes "
     "18:c128s:d* 19:f8e5m2s:bytes 20:f8e4m3fns:bytes",
