@@ -62,6 +62,18 @@ def test_those_in_place_keep_their_order_in_one_program(rank, size):
 
 
 @on_ranks(slow_sizes=[2])
+def test_an_optimizer_step_averages_the_gradients(rank, size):
+    weight = torch.zeros(2).to("xla").requires_grad_()
+    weight.grad = torch.full_like(weight, 2 * rank + 1)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    whole(lambda: xm.reduce_gradients(optimizer))()
+    assert weight.grad.tolist() == [2, 2]
+    weight.grad += rank
+    torch.compile(lambda: xm.optimizer_step(optimizer), backend="openxla")()
+    assert weight.tolist() == [-2.5, -2.5]
+
+
+@on_ranks(slow_sizes=[2])
 def test_shapes_may_change(rank, size):
     compiled = whole(every_kind, dynamic=True)
     for rows in 4, 6:

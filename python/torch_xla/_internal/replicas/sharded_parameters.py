@@ -21,12 +21,14 @@ def register(shard: Tensor, group: Group) -> None:
     shard._is_sharded = True  # type: ignore[attr-defined]  # Lightning looks for this.
     if group.size > 1:
         _groups[shard] = group
+        shard._shard_count = group.size  # type: ignore[attr-defined]  # Dynamo cannot read the table.
         Milestone.FIRST_FSDP_SHARD.reach()
 
 
 def has_replicas(parameter: Tensor) -> bool:
     """False for a shard that no other rank holds."""
-    return not _groups or parameter not in _groups or _groups[parameter].size < Group.of(None).size
+    shards: int = getattr(parameter, "_shard_count", 1)
+    return shards == 1 or shards < Group.of(None).size
 
 
 def total_norm(
