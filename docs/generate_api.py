@@ -31,6 +31,7 @@ Pallas kernels are absent, and so are the exports to TensorFlow and with unbound
 | The same, after importing `experimental.custom_kernel` | `flash_attention` |
 | The same, after importing `experimental.xla_marker` | [`mark_tensor`](export.md#keeping-a-part-whole) |
 | `_internal.pjrt` | `spawn`, `spawn_threads`, `run_multiprocess`, `initialize_{{single,multi}}process` |
+| `_internal.tpu` | `get_tpu_env`, `get_tpu_type`, `num_available_chips`, `num_available_devices`, `version` |
 | `_XLAC` | {calls} |
 
 Under `torch.compile`, `dynamo_set_buffer_donor_(x, True)` lets the program reuse the memory of the input `x`, so that

@@ -10,7 +10,7 @@ from support import environment, executions, python_command, run_python
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch_xla import _XLAC
-from torch_xla._internal import pjrt
+from torch_xla._internal import pjrt, tpu
 
 
 def test_a_bare_import_reaches_every_module_and_imports_nothing_slow():
@@ -31,7 +31,22 @@ def test_a_bare_import_reaches_every_module_and_imports_nothing_slow():
         assert not torch_xla._XLAC._xla_runtime_is_initialized()
         torch_xla.device()
         assert torch_xla._XLAC._xla_runtime_is_initialized()
+        import torch_xla.experimental.pjrt_backend
+
+        torch.distributed.init_process_group("xla", init_method="pjrt://")
     """)
+
+
+def test_a_tpu_tells_its_version(monkeypatch):
+    monkeypatch.setattr(tpu, "backend_type", lambda: "TPU")
+    for accelerator, version in ("v3-8", 3), ("v5litepod-16", 5), ("tpu7x-8", 7):
+        monkeypatch.setenv("TPU_ACCELERATOR_TYPE", accelerator)
+        assert (tpu.version(), tpu.get_tpu_type()) == (version, accelerator.partition("-")[0])
+    monkeypatch.setenv("LAZULI_EMULATION_NOTICED", "1")
+    monkeypatch.setenv("LAZULI_EMULATE_TPU", "4")
+    assert tpu.num_available_chips() == 4
+    with pytest.raises(OSError, match="emulated"):
+        tpu.version()
 
 
 def test_the_private_calls_about_devices_agree_with_the_public_ones():

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import sys
 
 from torch_xla._internal.base import settings
@@ -62,6 +63,27 @@ def get_tpu_env() -> dict[str, str]:
         return _description(device_type, device_type, world.place().host)
     accelerator = os.environ.get("TPU_ACCELERATOR_TYPE") or tpu.generation() or device_type
     return _description(accelerator.partition("-")[0], accelerator, tpu_slice.host_index())
+
+
+def num_available_chips() -> int:
+    """Returns the number of TPU chips on this host, whichever type of device was chosen."""
+    return emulated_cores() or tpu.chip_count()
+
+
+def get_tpu_type() -> str:
+    """Returns the generation, such as `"v6e"`. It raises like `get_tpu_env`."""
+    return get_tpu_env()["TYPE"].lower()
+
+
+def version() -> int:
+    """Returns the generation's number.
+
+    Raises:
+        OSError: If the device is no real TPU, or is a v2 or a v3 and `TPU_ACCELERATOR_TYPE` does not say which.
+    """
+    if not (match := re.fullmatch(r"(?:v|tpu)(\d+)\w*", name := get_tpu_type())):
+        raise OSError(f"cannot tell a TPU's version from its type, {name!r}")
+    return int(match[1])
 
 
 def _description(generation: str, accelerator: str, host: int) -> dict[str, str]:

@@ -265,3 +265,4 @@ def _rendezvous(url: str, timeout: timedelta | None = None, **_: Any) -> Iterato
 _initialisations = 0
 dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
 register_rendezvous_handler("xla", _rendezvous)
+register_rendezvous_handler("pjrt", _rendezvous)  # Its earlier name.
