@@ -11,7 +11,6 @@ from torch import nn
 
 import torch_xla
 import torch_xla.debug.metrics as met
-import torch_xla.distributed.xla_backend
 
 
 def check(rows, rank, group=None, place=lambda x: x.to("xla"), offset=0.0, **options):
@@ -87,4 +86,29 @@ def test_under_distributed_data_parallel_and_autocast(rank, size):
     torch.testing.assert_close(*([x.grad.cpu() for x in each.parameters()] for each in (model, reference)))
     with torch.autocast("xla"):
         assert model(images[rank].to("xla")).dtype == torch.bfloat16
+    dist.destroy_process_group()
+
+
+def check_compiled(rank, size):
+    torch.compiler.reset()
+    whole, reference = torch.randn(size, 4, 3, requires_grad=True), nn.BatchNorm1d(3)
+    layer, own = nn.SyncBatchNorm(3).to("xla"), whole[rank].detach().to("xla").requires_grad_()
+    actual, expected = torch.compile(layer, fullgraph=True)(own), reference(whole.flatten(0, 1))
+    for result in actual, expected:
+        result.sin().sum().backward()
+    torch.testing.assert_close(
+        to_cpu((actual, own.grad, layer.state_dict())),
+        (expected.view_as(whole)[rank], whole.grad[rank], reference.state_dict()),
+    )
+
+
+def test_it_compiles_whole_in_one_process():
+    check_compiled(0, 1)
+
+
+@on_ranks(slow_sizes=[3])
+def test_it_compiles_whole_on_several_ranks(rank, size):
+    check_compiled(rank, size)
+    dist.init_process_group("xla", init_method="xla://")
+    check_compiled(rank, size)
     dist.destroy_process_group()
