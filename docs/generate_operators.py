@@ -20,7 +20,7 @@ def _heading(overload: str, lowered: set[str]) -> str | None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     if overload in lowered:
         return HEADINGS[0]
-    if overload == grouped_matmul.OPERATOR:
+    if overload in (grouped_matmul.OPERATOR, "aten::linalg_pinv.atol_rtol_tensor"):
         return HEADINGS[2]
     if has_kernel(overload, "CompositeImplicitAutograd"):
         return None
