@@ -29,9 +29,10 @@ Value zeta(Value x, Value q) {
   };
   const Value fraction = q - floor(q), mirrored = from(1 - fraction) - from(1 - q);
   const Value sum =
-      from(select(q > 0, q, fraction)) + select(q > 0, 0, select(x % 2 == 0, mirrored, -mirrored));
-  const Value is_pole = (x == 1) | ((x > 1) & (q <= 0) & (q == floor(q)));
-  return select(is_pole, kInfinity, select((x < 1) | ((q <= 0) & (x != floor(x))), kNan, sum));
+      from(select(q > 0, q, fraction)) + select(q > 0, 0, select(x % 2 == 1, -mirrored, mirrored));
+  const Value is_pole = (x == 1) | (~(x < 1) & (q <= 0) & (q == floor(q)));
+  const Value is_undefined = (x < 1) | ((q <= 0) & (x != floor(x))) | ((x == kInfinity) & (q > 1));
+  return select(is_pole, kInfinity, select(is_undefined, kNan, sum));
 }
 
 Value special_zeta(Value x, Value q) {

@@ -34,6 +34,8 @@ def with_tensors(entry, *tensors):
 @pytest.mark.compiled
 def test_pointwise_operators_on_nan_infinities_and_zeros(entry):
     operands = [EXTREMES] if isinstance(entry, UnaryUfuncInfo) else [EXTREMES[:, None], EXTREMES]
+    if "_polynomial_" in entry.name:  # For NaN, the CPU's kernels return a variable that they never set.
+        operands[0] = operands[0][1:]
     assert_matches_cpu(entry, lambda call: call(entry), [with_tensors(entry, *operands)])
 
 
