@@ -52,6 +52,7 @@ def check(name, a):
     [
         ((2, 7, 7), torch.float32),
         slow((1, 1), torch.float32),
+        slow((3, 3), torch.float32),
         slow((2, 3, 6, 6), torch.complex64),
         slow((2, 131, 131), torch.float32),
         slow((131, 131), torch.complex128),
