@@ -105,7 +105,6 @@ def inspected_and_pickled():
         torch.random.fork_rng,
         pkgutil.resolve_name("torch.optim.optimizer:_get_capturable_supported_devices"),
         pkgutil.resolve_name("torch.optim.adam:adam"),
-        torch.nn.utils.get_total_norm,
         torch.nn.SyncBatchNorm.forward,
         torch.Tensor.__deepcopy__,
         torch.autocast.__enter__,

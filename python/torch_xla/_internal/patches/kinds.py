@@ -108,11 +108,8 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
         return
     # A module that has imported the function by name has a reference of its own.
-    for module_name, module in list(sys.modules.items()):
+    for module in list(sys.modules.values()):
         # `vars` would make a lazy module load.
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
         if names.get(name) is original:
             names[name] = wrapped
-        # A package may export it under another name, as `torch.nn.utils.get_total_norm` is.
-        if owner.__name__.startswith(f"{module_name}."):
-            names.update({alias: wrapped for alias, value in list(names.items()) if value is original})
