@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "hlo/exactness.h"
 #include "hlo/printer.h"
 #include "hlo/scalars.h"
 
@@ -67,6 +68,7 @@ const Node& Builder::add(Node node) {
     require(operand.node().id >= first_id_, "{} uses a value from outside its region", node.op);
   }
   node.id = first_id_ + std::ssize(nodes_);
+  node.forms = possible_forms(node);
   return nodes_.emplace_back(std::move(node));
 }
 
@@ -82,6 +84,7 @@ Values results_of(const Node& node) {
 
 std::string region(const std::vector<DType>& parameters, const Body& body) {
   Builder builder;
+  builder.is_scalar_region = true;
   for (const DType dtype : parameters) builder.parameter({dtype, {}});
   return print_region(builder, body(builder.parameters()));
 }

@@ -26,6 +26,9 @@ inline double to_double(const Number& number) {
   return std::visit([](auto value) { return static_cast<double>(value); }, number);
 }
 
+// The shapes of expression that XLA's simplifier may see in a value, as bits. See exactness.h.
+using Forms = uint16_t;
+
 struct Node;
 
 // One result of a node, or nothing when default-constructed.
@@ -80,6 +83,7 @@ struct Node {
   std::optional<Number> constant;
   Value scalar;  // The row that it decodes. See scalars.h.
   int64_t id = 0;
+  Forms forms = 0;
 };
 
 // An error that only the data can show. The program computes `happened` and carries on with clamped values.
@@ -87,6 +91,7 @@ struct Fault {
   Value happened;
   ErrorKind kind;
   std::string message;
+  size_t op = 0;  // The position of the record that it belongs to.
 };
 
 class Builder {
@@ -105,10 +110,20 @@ class Builder {
   const Values& parameters() const { return parameters_; }
   std::vector<Fault>& faults() { return faults_; }
 
+  bool is_main() const { return outer_ == nullptr; }
+
+  // The nodes to come belong to the next of PyTorch's operators.
+  void begin_operator() { operator_id_ = first_id_ + std::ssize(nodes_); }
+  bool is_of_earlier_operator(Value x) const { return x.node().id < operator_id_; }
+
+  // XLA allows few operations in the body of a reduction, sort or scatter.
+  bool is_scalar_region = false;
+
  private:
   Builder* outer_;
   // Ids go on from the outer builder's, because MLIR does not let a region shadow a name.
   int64_t first_id_;
+  int64_t operator_id_ = 0;
   std::deque<Node> nodes_;
   Values parameters_;
   std::vector<Fault> faults_;

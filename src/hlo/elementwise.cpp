@@ -1,10 +1,12 @@
 #include "hlo/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include "hlo/channels_last.h"
+#include "hlo/exactness.h"
 #include "hlo/scalars.h"
 #include "hlo/shape.h"
 
@@ -62,6 +64,17 @@ bool is_ordered(DType dtype) { return !is_complex(dtype); }
 
 bool is_unit_factor(Value factor, Value other) { return factor.weak() && !other.weak() && factor.is(1); }
 
+// That of a constant power of two, and otherwise nothing.
+Value exact_reciprocal(Value x) {
+  constexpr int kLargestExponent = 100;
+  if (!x.node().constant) return {};
+  const double number = to_double(*x.node().constant);
+  int exponent = 0;
+  const bool is_exact =
+      std::abs(std::frexp(number, &exponent)) == 0.5 && std::abs(exponent) < kLargestExponent;
+  return is_exact ? Value(1 / number) : Value();
+}
+
 }  // namespace
 
 Value convert(Value x, DType dtype) {
@@ -95,11 +108,14 @@ Value bitcast(Value x, DType dtype) {
   return emit("stablehlo.bitcast_convert", {x}, {dtype, std::move(dims)});
 }
 
-Value unary(std::string_view op, Value x) { return emit_elementwise(op, {x}, x.dtype()).weakened(x.weak()); }
+Value unary(std::string_view op, Value x) {
+  return emit_elementwise(op, kept_as_written(op, {x}), x.dtype()).weakened(x.weak());
+}
 
 Value binary(std::string_view op, Value x, Value y) {
   const Operands aligned = align(op, x, y);
-  return emit_elementwise(op, {aligned.x, aligned.y}, aligned.x.dtype()).weakened(aligned.weak);
+  return emit_elementwise(op, kept_as_written(op, {aligned.x, aligned.y}), aligned.x.dtype())
+      .weakened(aligned.weak);
 }
 
 Value operator-(Value x) { return unary("stablehlo.negate", allow(is_number(x.dtype()), "negation", x)); }
@@ -116,7 +132,11 @@ Value operator*(Value x, Value y) {
   return binary("stablehlo.multiply", x, y);
 }
 
-Value operator/(Value x, Value y) { return binary_if(is_number, "stablehlo.divide", x, y); }
+Value operator/(Value x, Value y) {
+  const bool is_wide_float = !x.weak() && (x.dtype() == DType::kFloat32 || x.dtype() == DType::kFloat64);
+  const Value reciprocal = is_wide_float && y.weak() ? exact_reciprocal(y) : Value();
+  return reciprocal.defined() ? x * reciprocal : binary_if(is_number, "stablehlo.divide", x, y);
+}
 
 Value operator%(Value x, Value y) {
   return binary_if([](DType dtype) { return is_number(dtype) && is_ordered(dtype); }, "stablehlo.remainder",

@@ -7,6 +7,7 @@
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
 #include "hlo/emulation.h"
+#include "hlo/exactness.h"
 #include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/precision.h"
@@ -213,6 +214,10 @@ Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes
   };
   const DType dtype = x.dtype();
   undo_widening(x, y);
+  if (product(free_dims(x, x_axes)) == 1 || product(free_dims(y, y_axes)) == 1) {
+    x = kept_as_factor(x);
+    y = kept_as_factor(y);
+  }
   // On a permuted mesh, the partitioner may sum a matmul's terms into the wrong devices.
   if (is_partitioned() && !Module::current().splits_contractions) {
     x = keep_whole(x, x_axes.contracting);

@@ -39,6 +39,9 @@ struct Target {
     bool whole_vocabulary = false;
     // It transposes around each convolution whose channels are not last. See channels_last.h.
     bool channels_last = false;
+    // It fuses a product into a sum without rounding it, so a * b - c * d is not NaN where both overflow, and
+    // not 0 where they are equal.
+    bool products_kept_apart = false;
   };
 
   std::string platform = "generic";

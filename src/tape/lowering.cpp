@@ -75,6 +75,7 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
   for (size_t i = 0; i < graph.ops.size(); ++i) {
     const Op& op = *graph.ops[i];
     const size_t first_node = builder.nodes().size(), first_fault = builder.faults().size();
+    builder.begin_operator();
     Values operands(op.operand_types.size());
     for (Value& operand : operands) operand = value_of(*next_operand++);
     std::ranges::copy(scalars.lower(op, std::move(operands)), std::back_inserter(results));

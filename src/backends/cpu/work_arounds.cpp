@@ -1,6 +1,7 @@
 #include "backends/cpu/work_arounds.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace lazuli::cpu {
@@ -57,12 +58,22 @@ void allow_bfloat16_instructions(pjrt::Options& options) {
 }
 
 LoopGuard::LoopGuard(const tape::Graph& graph)
-    : has_calls_(std::ranges::any_of(
+    : has_hard_loop_(std::ranges::any_of(
           graph.ops, [](const tape::OpRef& op) { return op->role == tape::Op::Role::kCall; })) {}
+
+void LoopGuard::note_function(const hlo::Builder& builder) {
+  const auto is_hard = [](const std::string& body) {
+    return std::ranges::any_of(std::array{"optimization_barrier", "custom_call", "func.call"},
+                               [&](const char* op) { return body.find(op) != std::string::npos; });
+  };
+  has_hard_loop_ |= std::ranges::any_of(builder.nodes(), [&](const hlo::Node& node) {
+    return node.op == "stablehlo.while" && std::ranges::any_of(node.regions, is_hard);
+  });
+}
 
 // XLA makes one kernel of a small loop, and then fails on the barriers and library calls in it.
 void LoopGuard::fit_options(pjrt::Options& options) const {
-  if (has_calls_) compile::disable_passes(options, "small-while-loop-hoisting");
+  if (has_hard_loop_) compile::disable_passes(options, "small-while-loop-hoisting");
 }
 
 std::unique_ptr<runtime::Backend> with_work_arounds(std::unique_ptr<runtime::Backend> imitated) {

@@ -10,7 +10,8 @@ namespace lazuli::cpu {
 constexpr hlo::Target::WorkArounds kForRightResults{.barrier_on_matrix_parameters = true,
                                                     .barrier_on_slice_updates = true,
                                                     .bfloat16_moves_as_integers = true,
-                                                    .whole_vocabulary = true};
+                                                    .whole_vocabulary = true,
+                                                    .products_kept_apart = true};
 
 bool has_bfloat16_instructions();
 
@@ -23,10 +24,11 @@ void allow_bfloat16_instructions(pjrt::Options& options);
 class LoopGuard : public compile::ProgramRewrites {
  public:
   explicit LoopGuard(const tape::Graph& graph);
+  void note_function(const hlo::Builder& builder) override;
   void fit_options(pjrt::Options& options) const override;
 
  private:
-  bool has_calls_;
+  bool has_hard_loop_;
 };
 
 // For a plugin that compiles on the CPU and stands in for another device.

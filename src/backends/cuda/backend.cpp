@@ -4,7 +4,10 @@ namespace lazuli::cuda {
 
 hlo::Target Backend::target() const {
   // Every convolution goes to cuDNN, which has none of integers beyond int8.
-  return {.platform = "cuda", .model = model_, .has = {.integer_convolutions = false}};
+  return {.platform = "cuda",
+          .model = model_,
+          .has = {.integer_convolutions = false},
+          .needs = {.products_kept_apart = true}};
 }
 
 }  // namespace lazuli::cuda

@@ -78,6 +78,7 @@ Value Rewrites::float_extreme(Value x, const Dims& axes, bool is_maximum) {
 }
 
 void Rewrites::note_function(const Builder& builder) {
+  LoopGuard::note_function(builder);
   std::unordered_map<const Node*, int64_t> behind;
   for (const Node& node : builder.nodes()) {
     int64_t rank = 0;
