@@ -63,6 +63,12 @@ void run_in_background(std::function<void()> work) {
   }
 }
 
+uint32_t thread_number() {
+  static std::atomic<uint32_t> threads = 0;
+  thread_local const uint32_t number = ++threads;
+  return number;
+}
+
 void watch_for_forks() {
   pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 }

@@ -9,6 +9,9 @@ namespace lazuli::process {
 // Runs `work`, which must not throw, on a detached thread whose stack is deep enough for a compiler.
 void run_in_background(std::function<void()> work);
 
+// Counts from 1, and is never used again.
+uint32_t thread_number();
+
 // True in the children forked after a call of `watch_for_forks`. They have none of the runtime's threads.
 void watch_for_forks();
 bool forked();

@@ -15,4 +15,5 @@ PYBIND11_MODULE(_XLAC, module) {
   bind_operators(module);
   bind_collectives(module);
   bind_planning(module);
+  bind_recovery(module);
 }

@@ -23,5 +23,6 @@ void bind_interchange(py::module_& module);
 void bind_operators(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_planning(py::module_& module);
+void bind_recovery(py::module_& module);
 
 }  // namespace lazuli::bindings

@@ -15,7 +15,6 @@
 #include "base/timeline.h"
 #include "compile/disk_cache.h"
 #include "compile/hlo_proto.h"
-#include "compile/program_text.h"
 
 namespace lazuli::compile {
 namespace {
@@ -24,12 +23,6 @@ constexpr size_t kLargeProgramOps = 200;
 
 Hash hash_of(const pjrt::Options& options) {
   return Hasher().add(pjrt::serialize_compile_options(options)).finish();
-}
-
-int64_t largest_result(const tape::Op& op) {
-  int64_t bytes = 0;
-  for (const hlo::Type& type : op.result_types) bytes = std::max(bytes, type.bytes());
-  return bytes;
 }
 
 Error explain(const Error& error, const tape::Graph& graph, const Program& program) {
@@ -115,8 +108,10 @@ std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, tape::Grap
     // keep.
     if (graph.ops.size() >= kLargeProgramOps) process::release_free_memory();
     if (error) {
-      program->culprits = blame(graph, options, *error);
-      error = explain(*error, graph, *program);
+      if (error->kind() != ErrorKind::kOutOfMemory) {
+        program->culprits = blame(graph, options);
+        error = explain(*error, graph, *program);
+      }
       // The cause may pass, as a full disk or a lack of memory does.
       const std::scoped_lock forgetting(mutex_);
       cache_.erase(program->key);
@@ -179,7 +174,7 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
   if (codegen_.shares_host_memory()) needed *= graph.partitions;
   constexpr double kGiB = 1 << 30;
   require(needed <= memory_limit_, ErrorKind::kOutOfMemory,
-          "out of memory: the program needs {:.1f} GiB, and the device has {:.1f} GiB",
+          "{} The program needs {:.1f} GiB, and the device has {:.1f} GiB", pjrt::kOutOfMemoryWords,
           static_cast<double>(needed) / kGiB, static_cast<double>(memory_limit_) / kGiB);
 }
 
@@ -217,13 +212,8 @@ std::string Compiler::to_hlo(std::string stablehlo, bool as_proto) const {
   });
 }
 
-std::unordered_set<Hash, HashOfHash> Compiler::blame(const tape::Graph& graph, const pjrt::Options& options,
-                                                     const Error& error) const {
-  int64_t largest = 0;
-  for (const auto& op : graph.ops) largest = std::max(largest, largest_result(*op));
+std::unordered_set<Hash, HashOfHash> Compiler::blame(const tape::Graph& graph, const pjrt::Options& options) const {
   const auto is_guilty = [&](const std::shared_ptr<const tape::Op>& op) {
-    if (error.kind() == ErrorKind::kOutOfMemory)
-      return largest_result(*op) >= std::min(largest, memory_limit_);
     return error_of([&] { compile(lower(graph_of(op, graph), codegen_), graph.partitions, options); })
         .has_value();
   };

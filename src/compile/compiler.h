@@ -11,13 +11,13 @@
 #include "base/completion.h"
 #include "base/lru_cache.h"
 #include "compile/codegen.h"
+#include "compile/program_text.h"
 #include "pjrt/client.h"
 #include "tape/graph.h"
 
 namespace lazuli::compile {
 
 class DiskCache;
-struct Lowered;
 
 struct Program {
   Hash key;
@@ -32,10 +32,10 @@ struct Program {
   std::vector<int32_t> input_of_parameter;
   std::vector<int64_t> result_bytes;  // On one device.
   std::vector<hlo::ShardingRef> result_shardings;
-  std::vector<Error> faults;
+  std::vector<FaultSite> faults;
   int64_t allocated_bytes = 0;  // By each run.
 
-  // After a failure, the fingerprints of the ops to blame. Empty if none stands out.
+  // After a failure, the fingerprints of the ops to blame. Empty if none stands out, or memory was short.
   std::unordered_set<Hash, HashOfHash> culprits;
 };
 
@@ -78,8 +78,7 @@ class Compiler {
                                             pjrt::Options options) const;
   void build(const tape::Graph& graph, const pjrt::Options& options, const DiskCache* disk,
              Program& program) const;
-  std::unordered_set<Hash, HashOfHash> blame(const tape::Graph& graph, const pjrt::Options& options,
-                                             const Error& error) const;
+  std::unordered_set<Hash, HashOfHash> blame(const tape::Graph& graph, const pjrt::Options& options) const;
 
   const Codegen& codegen_;
   pjrt::Client& client_;

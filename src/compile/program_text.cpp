@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "hlo/barrier.h"
+#include "hlo/elementwise.h"
 #include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/printer.h"
 #include "hlo/scalars.h"
+#include "hlo/shape.h"
 #include "tape/lowering.h"
 
 namespace lazuli::compile {
@@ -79,10 +81,14 @@ Lowered lower_program(const tape::Graph& graph, const Codegen& codegen, bool spl
     lowered.result_shardings.push_back(std::move(sharding));
   }
   if (!builder.faults().empty()) {
-    for (const hlo::Fault& fault : builder.faults()) lowered.faults.emplace_back(fault.kind, fault.message);
-    results.push_back(fault_code(builder.faults()));
+    Values flags;
+    for (const hlo::Fault& fault : builder.faults()) {
+      lowered.faults.push_back({{fault.kind, fault.message}, fault.op});
+      flags.push_back(reshape(convert(fault.happened, hlo::DType::kInt32), {1}));
+    }
+    results.push_back(concatenate(flags, 0));
     lowered.result_types.push_back(results.back().type());
-    lowered.result_shardings.push_back(hlo::Sharding::replicated(0, graph.partitions));
+    lowered.result_shardings.push_back(hlo::Sharding::replicated(1, graph.partitions));
     attributes.results.push_back(boundary_attribute(lowered.result_shardings.back()));
   }
   // The meshes are known only now.

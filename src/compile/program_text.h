@@ -11,14 +11,19 @@
 
 namespace lazuli::compile {
 
+struct FaultSite {
+  Error error;
+  size_t op;  // Its position in the graph.
+};
+
 // The program's parameters are the inputs and then, if there are scalars, one vector of them all. Its
-// results are the outputs and then, if it can fault, an int32: 0, or 1 + the position of the first fault.
+// results are the outputs and then, if it can fault, an int32 vector with a flag for each site.
 struct Lowered {
   std::string text;
   std::vector<int32_t> input_of_parameter;
   std::vector<hlo::Type> result_types;
   std::vector<hlo::ShardingRef> result_shardings;  // Null where the partitioner chooses.
-  std::vector<Error> faults;
+  std::vector<FaultSite> faults;
   std::unique_ptr<const ProgramRewrites> rewrites;
 };
 

@@ -155,9 +155,9 @@ std::optional<Error> Plugin::take(PJRT_Error* error) const {
   // XLA loses the code of an allocation that fails as a program starts.
   bool is_out_of_memory = code.fields.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ||
                           text.find("Out of memory") != std::string::npos;
-  Error taken(is_out_of_memory ? ErrorKind::kOutOfMemory : ErrorKind::kRuntime, text);
   destroy(error);
-  return taken;
+  if (is_out_of_memory) return Error(ErrorKind::kOutOfMemory, fmt::format("{} {}", kOutOfMemoryWords, text));
+  return Error(ErrorKind::kRuntime, text);
 }
 
 void Plugin::destroy(PJRT_Error* error) const noexcept {

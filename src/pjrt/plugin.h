@@ -25,6 +25,9 @@
 
 namespace lazuli::pjrt {
 
+// Every such error starts with them. Accelerate looks for " out of memory." before it tries a smaller batch.
+constexpr const char* kOutOfMemoryWords = "XLA ran out of memory.";
+
 // A plugin that was built with a later header may read and write that header's fields, whatever `struct_size`
 // says: some revisions of XLA do, in Executable_GetCompiledMemoryStats. So a struct is followed by zeros.
 template <typename Struct>

@@ -67,7 +67,7 @@ std::vector<Rows> download_each(const tape::Datum& datum) {
 }  // namespace
 
 Device::Recording::Recording(Device& device)
-    : tape::Recording(device.tape_),
+    : tape::Recording(device.tape_, device.queue_.history()),
       origin_(tape::diagnostics::current_origin()),
       lock_(device.lock()),
       device_(device) {
@@ -151,11 +151,8 @@ void Device::compute(const tape::DatumRef& datum) {
     flush(Cause::kRead);
     held.lock();
   }
-  if (datum->loss)
-    fail(datum->loss->kind(), "this tensor's value was lost to an earlier error: {}", datum->loss->what());
   settle_through(held, datum->execution);
-  queue_.raise_failure();
-  queue_.raise_fault();
+  queue_.reports().raise_for(*datum);
 }
 
 Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
@@ -227,6 +224,7 @@ void Device::flush_unasked() {
   auto held = lock();
   // Much of it may be dead.
   tape_.prune();
+  queue_.history().forget_expired();
   const bool is_long = tape_.records().size() >= records_at_last_check_ + kMaxRecords / 2;
   held.unlock();
   if (is_long) flush(Cause::kLimit);
@@ -271,11 +269,13 @@ void Device::flush(Cause cause) {
     obstacle->done() ? allow_interruption() : obstacle->wait();
     held.lock();
   }
+  const std::vector<Undone> undone = queue_.take_undone();
   held.unlock();
   timeline::add("Flush", began);
+  if (undo_listener != nullptr) std::ranges::for_each(undone, undo_listener);
   tape::diagnostics::deliver();
   held.lock();
-  queue_.raise_failure();
+  queue_.reports().raise_failure();
 }
 
 void Device::forbid_flush(std::optional<std::string> reason) { why_not_flush = std::move(reason); }
@@ -283,8 +283,8 @@ void Device::forbid_flush(std::optional<std::string> reason) { why_not_flush = s
 void Device::wait() {
   auto held = lock();
   settle_through(held, queue_.executions());
-  queue_.raise_failure();
-  queue_.raise_fault();
+  queue_.reports().raise_failure();
+  queue_.reports().raise_fault();
 }
 
 void Device::settle() {

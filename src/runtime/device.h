@@ -31,7 +31,7 @@ enum class Cause : uint8_t {
 class Device {
  public:
   Device(int index, pjrt::Device& hardware, compile::Compiler& compiler, const Backend& backend)
-      : index_(index), hardware_(hardware), backend_(backend), queue_(hardware, compiler, backend) {}
+      : index_(index), hardware_(hardware), backend_(backend), queue_(hardware, compiler, backend, tape_) {}
 
   int index() const { return index_; }
   const pjrt::Device& hardware() const { return hardware_; }
@@ -99,7 +99,7 @@ class Device {
   // Flushes if an op with an outside effect is pending, unless this thread is tracing or may not flush.
   void launch_pending_effects();
 
-  // Waits for all that has been launched. The first also raises its faults.
+  // Waits for all that has been launched. The first also raises this thread's faults.
   void wait();
   void settle();
 
@@ -114,6 +114,8 @@ class Device {
   // Any flush on this thread clears it.
   static inline thread_local bool has_unmarked_step_ended = false;
   static inline std::atomic<bool> is_eager = false;
+  // Called without the lock, before the failure is raised.
+  static inline void (*undo_listener)(const Undone&) = nullptr;
 
  private:
   std::unique_lock<std::mutex> lock();

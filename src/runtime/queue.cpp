@@ -10,6 +10,7 @@
 #include "base/timeline.h"
 #include "compile/inspection.h"
 #include "hlo/scalars.h"
+#include "runtime/memory_blame.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -25,10 +26,6 @@ constexpr int kMaxRetries = 3;
 
 // After so long, a replay lets other threads and Ctrl-C in.
 constexpr double kReplayPauseNanoseconds = 50e6;
-
-void raise_once(std::optional<Error>& error) {
-  if (const auto taken = std::exchange(error, std::nullopt)) throw Error(*taken);
-}
 
 std::shared_ptr<const Completion> no_wait() {
   auto completion = std::make_shared<Completion>();
@@ -119,6 +116,7 @@ std::shared_ptr<const Completion> Queue::advance() {
       give_up_on(job, error);
     }
   }
+  if (!open_.has_runnable()) history_.clear();
   return nullptr;
 }
 
@@ -150,7 +148,7 @@ void Queue::plan(Job& job) {
         fmt::format("compiling {} operators from {} on, apart from the rest of their graph", graph.ops.size(),
                     graph.ops.front()->qualified_name()));
   }
-  if (!job.program) job.program = compiler_.start(key, std::move(graph));
+  if (!job.program) job.program = compiler_.start(key, graph);
 }
 
 bool Queue::is_worth_replaying(const tape::Graph& graph, const Recurrence::Verdict& verdict) const {
@@ -176,14 +174,15 @@ bool Queue::replay(Job& job) {
     const tape::Record& record = records[next];
     if (makes_large_array(*record.op)) process::release_free_memory();
     // Once an index has been out of range, kernels that trust an earlier check of it are not safe.
-    if (!fault_ && backend_.replay(job.tape, record, *hardware_.front())) {
+    const bool is_suspect = reports_.is_suspect(job.tape, record);
+    if (!is_suspect && backend_.replay(job.tape, record, *hardware_.front())) {
       job.tape.release(next++);
     } else if (const auto loss = loss_among(job.tape.operands(record))) {
       for (const tape::DatumRef& result : job.tape.results(record)) result->loss = loss;
       job.tape.release(next++);
     } else {
       const size_t first = next++;
-      while (next < records.size() && (fault_ || needs_compiler(*records[next].op))) ++next;
+      while (next < records.size() && (is_suspect || needs_compiler(*records[next].op))) ++next;
       jobs_.push_front({.tape = job.tape.take(first, next), .target = job.target, .is_new = false});
       break;
     }
@@ -233,7 +232,7 @@ void Queue::launch(Job& job) {
   }
   for (pjrt::Buffer& buffer : run.donated) buffer.stop_counting();
   if (!program.faults.empty()) run.fault = std::move(execution.outputs[result_count - 1]);
-  if (run.fault && !run.fault.is_in_host_memory()) run.fault_copy = run.fault.start_copy_to_host();
+  watch_faults(run, job);
   for (size_t i = 0; i < job.bound.outputs.size(); ++i) {
     tape::Datum& output = *job.bound.outputs[i];
     output.buffer = std::move(execution.outputs[i]);
@@ -244,36 +243,71 @@ void Queue::launch(Job& job) {
         (!output.sharding || key_of(output.sharding) != key_of(program.result_shardings[i])))
       output.sharding = program.result_shardings[i];
     output.execution = run.number;
+    output.output = static_cast<int32_t>(i);
   }
   launched = Hasher().add(launched.value_or(Hash{})).add(program.key).finish();
 }
 
-// Loses the results of the ops to blame. The next round prunes what depends on them, and runs the rest.
+void Queue::watch_faults(Run& run, Job& job) const {
+  if (run.fault && !run.fault.is_in_host_memory()) run.fault_copy = run.fault.start_copy_to_host();
+  for (const compile::FaultSite& site : run.program->faults)
+    run.fault_threads.push_back(job.tape.records()[site.op].thread);
+  if (!reports_.has_untold_fault() && std::ranges::none_of(in_flight_, [](const Run& other) { return bool(other.fault); }))
+    return;
+  run.graph = std::move(job.bound.graph);
+  run.inputs.reserve(job.bound.inputs.size());
+  for (const tape::Datum* const input : job.bound.inputs) run.inputs.push_back(Reports::Source::of(*input));
+}
+
+// Loses the results of the records to blame. The next round prunes what depends on them, and runs the rest.
 void Queue::give_up_on(Job& job, const Error& error) {
-  if (!failure_) failure_ = error;
   const auto program = std::exchange(job.program, nullptr);
-  const bool lose_all = program->culprits.empty() || ++job.failures > kMaxRetries;
-  job.tape.lose([&](const tape::Op& op) { return lose_all || program->culprits.contains(op.fingerprint); },
-                std::make_shared<const Error>(error));
+  std::optional<MemoryBlame> memory;
+  if (error.kind() == ErrorKind::kOutOfMemory)
+    memory = blame_for_memory(job.tape, job.bound, compiler_.memory_limit(), error);
+  const auto loss = std::make_shared<const Error>(memory ? memory->error : error);
+  const bool loses_all = (!memory && program->culprits.empty()) || ++job.failures > kMaxRetries;
+  const tape::Record* first = nullptr;
+  for (const tape::Record& record : job.tape.records()) {
+    const bool is_guilty = memory ? std::ranges::binary_search(memory->positions, record.position)
+                                  : program->culprits.contains(record.op->fingerprint);
+    if (!loses_all && !is_guilty) continue;
+    for (const tape::DatumRef& result : job.tape.results(record)) result->loss = loss;
+    reports_.add_failure(loss, record.thread);
+    if (first == nullptr) first = &record;
+  }
+  if (first != nullptr) undo_from(*first, loss);
+}
+
+void Queue::undo_from(const tape::Record& record, const std::shared_ptr<const Error>& loss) {
+  for (Job& job : jobs_) job.tape.spread_losses();
+  open_.spread_losses();
+  std::vector<uint64_t> addresses = history_.undo_from(record.position, record.thread);
+  // Old values raise nothing when they are read, so the thread that flushes must hear of this too.
+  if (!addresses.empty()) reports_.add_failure(loss, process::thread_number());
+  undone_.push_back({record.position, std::move(addresses)});
 }
 
 void Queue::retire_finished() {
   while (!in_flight_.empty() && in_flight_.front().has_finished()) {
     const Run run = std::move(in_flight_.front());
     in_flight_.pop_front();
-    if (const auto& error = run.completion->error()) {
-      if (!failure_) failure_ = error;
-      has_broken_down_ = true;
+    const auto& error = run.completion->error() ? run.completion->error() : run.awaited()->error();
+    if (error) {
+      reports_.add_failure(std::make_shared<const Error>(*error), Reports::kAnyThread);
+      has_broken_down_ |= run.completion->error().has_value();
       continue;
     }
-    if (fault_ || !run.fault) continue;
-    if (const auto& error = run.awaited()->error()) {
-      if (!failure_) failure_ = error;
-      continue;
+    std::vector<Reports::Found> faults;
+    if (run.fault) {
+      const Rows flags = run.fault_copy.rows ? run.fault_copy.rows : run.fault.contents();
+      for (size_t i = 0; i < run.fault_threads.size(); ++i) {
+        if (static_cast<const int32_t*>(flags.get())[i] != 0)
+          faults.push_back({&run.program->faults[i], run.fault_threads[i]});
+      }
     }
-    const Rows flag = run.fault_copy.rows ? run.fault_copy.rows : run.fault.contents();
-    const int32_t code = *static_cast<const int32_t*>(flag.get());
-    if (code != 0) fault_ = run.program->faults.at(code - 1);
+    // Without its graph, it was launched when there was no fault to follow.
+    if (!run.graph.ops.empty()) reports_.add_execution(run.number, run.graph, run.inputs, faults);
   }
 }
 
@@ -282,8 +316,5 @@ std::shared_ptr<const Completion> Queue::unfinished_through(int64_t execution) {
   return !in_flight_.empty() && in_flight_.front().number <= execution ? in_flight_.front().awaited()
                                                                        : nullptr;
 }
-
-void Queue::raise_failure() { raise_once(failure_); }
-void Queue::raise_fault() { raise_once(fault_); }
 
 }  // namespace lazuli::runtime

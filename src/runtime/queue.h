@@ -12,15 +12,24 @@
 #include "compile/explanation.h"
 #include "runtime/backend.h"
 #include "runtime/recurrence.h"
+#include "runtime/reports.h"
 #include "runtime/transfer.h"
+#include "tape/history.h"
 #include "tape/moving_views.h"
 
 namespace lazuli::runtime {
 
+// The writes from a position of the tape on have been taken back from the cells at these addresses.
+struct Undone {
+  int64_t position;
+  std::vector<uint64_t> addresses;
+};
+
 class Queue {
  public:
-  Queue(pjrt::Device& hardware, compile::Compiler& compiler, const Backend& backend)
-      : hardware_{&hardware}, compiler_(compiler), backend_(backend) {}
+  // `open` is the tape that is being recorded.
+  Queue(pjrt::Device& hardware, compile::Compiler& compiler, const Backend& backend, tape::Tape& open)
+      : hardware_{&hardware}, compiler_(compiler), backend_(backend), open_(open) {}
 
   // More than one under SPMD.
   Hardware hardware() const { return hardware_; }
@@ -37,9 +46,11 @@ class Queue {
   std::shared_ptr<const Completion> unfinished_through(int64_t execution);
   int64_t executions() const { return executions_; }
 
-  // Each raises an error once: the first failure of a program, and the first fault in the data.
-  void raise_failure();
-  void raise_fault();
+  Reports& reports() { return reports_; }
+  tape::History& history() { return history_; }
+
+  // What has been undone since the last call.
+  std::vector<Undone> take_undone() { return std::exchange(undone_, {}); }
 
   // Whether an execution has failed since the last call.
   bool take_breakdown() { return std::exchange(has_broken_down_, false); }
@@ -65,8 +76,11 @@ class Queue {
     int64_t number;
     std::shared_ptr<const compile::Program> program;
     std::shared_ptr<const Completion> completion;
+    tape::Graph graph;
+    std::vector<Reports::Source> inputs;
+    std::vector<uint32_t> fault_threads;  // Of each of the program's sites.
     pjrt::Buffer fault;
-    // Unless the flag is in host memory. It begins with the run, since nothing may wait under the lock.
+    // Unless the flags are in host memory. It begins with the run, since nothing may wait under the lock.
     pjrt::HostCopy fault_copy;
     // Destroying one of these may wait for the run to end.
     std::vector<pjrt::Buffer> donated;
@@ -82,12 +96,15 @@ class Queue {
   bool is_worth_replaying(const tape::Graph& graph, const Recurrence::Verdict& verdict) const;
   bool replay(Job& job);
   void launch(Job& job);
+  void watch_faults(Run& run, Job& job) const;
   void give_up_on(Job& job, const Error& error);
+  void undo_from(const tape::Record& record, const std::shared_ptr<const Error>& loss);
   void retire_finished();
 
   std::vector<pjrt::Device*> hardware_;
   compile::Compiler& compiler_;
   const Backend& backend_;
+  tape::Tape& open_;
   tape::MovingViews moving_views_;
   Recurrence recurrence_;
   compile::Explainer explainer_;
@@ -97,8 +114,9 @@ class Queue {
   int64_t flushes_ = 0;
   int64_t graphs_ = 0;
   int64_t executions_ = 0;
-  std::optional<Error> failure_;
-  std::optional<Error> fault_;
+  Reports reports_;
+  tape::History history_;
+  std::vector<Undone> undone_;
   bool has_broken_down_ = false;
 };
 

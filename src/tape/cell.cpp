@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/process.h"
 #include "tape/access.h"
 #include "tape/dry_run.h"
 #include "tape/narrowing.h"
@@ -63,7 +64,14 @@ bool keeps_all_bits(DType dtype) { return dtype != DType::kBool && widened(dtype
 
 }  // namespace
 
-Cell::Cell(int64_t bytes) : bytes_(bytes), address_(reserve_addresses(bytes)) {}
+Cell::Cell(int64_t bytes)
+    : bytes_(bytes), address_(reserve_addresses(bytes)), first_position_(Tape::position()) {}
+
+Cell::~Cell() {
+  if (!link_) return;
+  const std::scoped_lock lock(link_->mutex);
+  link_->cell = nullptr;
+}
 
 uint64_t Cell::next_address() { return kFirstAddress + addresses_used % kFirstAddress; }
 
@@ -123,6 +131,9 @@ void Cell::assign(Recording& recording, Contents contents) {
 }
 
 void Cell::store(Recording& recording, Contents contents) {
+  if (contents.datum && contents.datum->loss && contents_.datum && !contents_.datum->loss) [[unlikely]] {
+    raise_loss(*contents.datum);
+  }
   const bool is_sharded =
       contents_.datum && contents_.datum->sharding && (is_marked_ || is_split(contents_.datum->sharding));
   if (is_sharded && contents.datum && contents.layout->type.dtype == contents_.layout->type.dtype &&
@@ -155,8 +166,20 @@ void Cell::keep_for_dry_run() {
   dry_run->on_end(put_back, contents_.datum);
 }
 
-void Cell::replace(Recording& /*recording*/, Contents contents) {
+void Cell::keep_in_history(Recording& recording) {
+  if (!link_) {
+    link_ = std::make_shared<CellLink>();
+    link_->cell = this;
+  }
+  recording.history().add({link_, Tape::position(), process::thread_number(), contents_.datum,
+                           contents_.layout, contents_.narrowed});
+}
+
+void Cell::replace(Recording& recording, Contents contents) {
   keep_for_dry_run();
+  if (contents_.datum.use_count() > 1 && contents.datum && contents.datum->pending() &&
+      !contents.datum->is_symbolic && DryRun::current() == nullptr)
+    keep_in_history(recording);
   if (contents_.datum && contents.datum) contents_.datum->lineage = contents.datum->lineage = address_;
   contents_ = std::move(contents);
 }

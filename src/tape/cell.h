@@ -27,6 +27,9 @@ class Cell {
   };
 
   explicit Cell(int64_t bytes);
+  Cell(const Cell&) = delete;
+  Cell& operator=(const Cell&) = delete;
+  ~Cell();
 
   // Distinct cells have disjoint ranges [address, address + bytes). Nothing is mapped there.
   uint64_t address() const { return address_; }
@@ -46,7 +49,8 @@ class Cell {
   void write(Recording& recording, const View& view, DatumRef value);
 
   // All three replace the whole value; where it is shorter than the storage, zeros follow. The first two keep
-  // the storage's sharding, and the first also narrows the value if the settings say so.
+  // the storage's sharding and refuse to put a lost value over a good one, and the first also narrows the
+  // value if the settings say so.
   void assign(Recording& recording, Contents contents);
   void store(Recording& recording, Contents contents);
   void replace(Recording& recording, Contents contents);
@@ -69,9 +73,11 @@ class Cell {
   bool is_marked(Recording& /*recording*/, const View& view) const { return is_marked_ || mark_of(view); }
 
  private:
+  friend class History;
   using MarkedView = std::pair<Hash, hlo::ShardingRef>;
 
   void keep_for_dry_run();
+  void keep_in_history(Recording& recording);
   hlo::ShardingRef mark_of(const View& view) const;
   DatumRef read_unmarked(Recording& recording, const View& view) const;
   void write_bytes(Recording& recording, const View& view, DatumRef value);
@@ -79,11 +85,13 @@ class Cell {
 
   const int64_t bytes_;
   const uint64_t address_;
+  const int64_t first_position_;  // The tape's, when the cell was made.
   Contents contents_;
   bool is_marked_ = false;
   std::vector<MarkedView> marked_views_;
   // Set while a dry run has the state to put back. The cell may be gone by then.
   std::shared_ptr<Cell*> kept_;
+  std::shared_ptr<CellLink> link_;  // Null until the history first has an old value of it.
 };
 
 }  // namespace lazuli::tape

@@ -48,6 +48,7 @@ struct Datum {
 
   // The number of the execution that makes the buffer; 0 for an upload.
   int64_t execution = 0;
+  int32_t output = 0;  // Its position among that one's.
   // The cell in which it last replaced a value or was replaced. An output takes the memory of the input with
   // its lineage, which makes an in-place write in-place for XLA too.
   uint64_t lineage = 0;
@@ -71,6 +72,10 @@ struct Datum {
 };
 
 using DatumRef = std::shared_ptr<Datum>;
+
+[[noreturn]] inline void raise_loss(const Datum& datum) {
+  fail(datum.loss->kind(), "this tensor's value was lost to an earlier error: {}", datum.loss->what());
+}
 
 inline DatumRef make_placeholder() {
   auto datum = std::make_shared<Datum>();

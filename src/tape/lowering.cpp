@@ -80,8 +80,10 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
     for (Value& operand : operands) operand = value_of(*next_operand++);
     std::ranges::copy(scalars.lower(op, std::move(operands)), std::back_inserter(results));
 
-    for (hlo::Fault& fault : std::span(builder.faults()).subspan(first_fault))
+    for (hlo::Fault& fault : std::span(builder.faults()).subspan(first_fault)) {
       fault.message = fmt::format("{}: {}", op.name, fault.message);
+      fault.op = i;
+    }
     if (!is_main || i >= graph.origins.size() || !graph.origins[i] || !graph.origins[i]->goes_into_programs)
       continue;
     for (size_t node = first_node; node < builder.nodes().size(); ++node)

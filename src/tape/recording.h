@@ -1,6 +1,7 @@
 // The right to add to a device's tape and to touch its cells.
 #pragma once
 
+#include "tape/history.h"
 #include "tape/tape.h"
 
 namespace lazuli::tape {
@@ -13,15 +14,17 @@ class Recording {
   virtual ~Recording() = default;
 
   Tape& tape() { return tape_; }
+  History& history() { return history_; }
 
   // The same value with this sharding.
   virtual DatumRef shard(TypedDatum value, const hlo::ShardingRef& sharding) = 0;
 
  protected:
-  explicit Recording(Tape& tape) : tape_(tape) {}
+  Recording(Tape& tape, History& history) : tape_(tape), history_(history) {}
 
  private:
   Tape& tape_;
+  History& history_;
 };
 
 }  // namespace lazuli::tape

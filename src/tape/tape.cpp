@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/process.h"
 #include "base/settings.h"
 #include "tape/trace.h"
 
@@ -22,6 +23,12 @@ std::optional<Hasher> recipe_of(const Op& op, std::span<const DatumRef> operands
     hasher.add(*operand->recipe);
   }
   return hasher.add(op.fingerprint).add(scalars);
+}
+
+std::shared_ptr<const Error> loss_among(std::span<const DatumRef> operands) {
+  const auto lost =
+      std::ranges::find_if(operands, [](const DatumRef& operand) { return bool(operand->loss); });
+  return lost == operands.end() ? nullptr : (*lost)->loss;
 }
 
 // That of an operand, if the op runs on each device's own part.
@@ -47,14 +54,16 @@ std::span<const DatumRef> Tape::append(OpRef op, std::span<DatumRef> operands,
   may_have_symbolic_ |= is_symbolic;
   std::optional<Hasher> recipe = is_symbolic ? std::nullopt : recipe_of(*op, operands, scalars);
   const hlo::Sharding* const manual = manual_sharding(*op, operands);
-  const Record& record =
-      records_.emplace_back(Record{std::move(op), operands_.size(), results_.size(), scalars_.size(),
-                                   next_position.fetch_add(1, std::memory_order_relaxed), origin});
+  const auto loss = loss_among(operands);
+  const Record& record = records_.emplace_back(
+      Record{std::move(op), operands_.size(), results_.size(), scalars_.size(),
+             next_position.fetch_add(1, std::memory_order_relaxed), process::thread_number(), origin});
   std::ranges::move(operands, std::back_inserter(operands_));
   scalars_.insert(scalars_.end(), scalars.begin(), scalars.end());
   for (size_t i = 0; i < record.op->result_types.size(); ++i) {
     Datum& result = *results_.emplace_back(std::make_shared<Datum>());
     result.is_symbolic = is_symbolic;
+    result.loss = loss;
     if (manual != nullptr)
       result.sharding =
           hlo::Sharding::manual(record.op->result_types[i].rank(), std::ssize(manual->devices()));
@@ -63,16 +72,17 @@ std::span<const DatumRef> Tape::append(OpRef op, std::span<DatumRef> operands,
   return results(record);
 }
 
-void Tape::prune() {
-  bool dropped = false;
-  for (Record& record : records_) {
-    const auto needed = operands(record);
-    const auto lost =
-        std::ranges::find_if(needed, [](const DatumRef& operand) { return bool(operand->loss); });
-    if (lost != needed.end()) {
-      for (const DatumRef& result : results(record)) result->loss = (*lost)->loss;
-    }
+void Tape::spread_losses() {
+  for (const Record& record : records_) {
+    const auto loss = record.op ? loss_among(operands(record)) : nullptr;
+    if (!loss) continue;
+    for (const DatumRef& result : results(record)) result->loss = loss;
   }
+}
+
+void Tape::prune() {
+  spread_losses();
+  bool dropped = false;
   // Backwards, because dropping a record lets go of its operands.
   for (Record& record : std::views::reverse(records_)) {
     const auto is_wanted = [](const DatumRef& result) { return result.use_count() > 1 && !result->loss; };
@@ -82,13 +92,6 @@ void Tape::prune() {
   }
   if (!dropped) return;
   *this = take(0, records_.size());
-}
-
-void Tape::lose(const std::function<bool(const Op&)>& failed, const std::shared_ptr<const Error>& loss) {
-  for (const Record& record : records_) {
-    if (!failed(*record.op)) continue;
-    for (const DatumRef& result : results(record)) result->loss = loss;
-  }
 }
 
 bool Tape::has_runnable() const {
@@ -173,7 +176,7 @@ void Tape::move_to(Tape& other, Record& record) {
        move_span(operands_, record.first_operand, op.operand_types.size(), other.operands_),
        move_span(results_, record.first_result, op.result_types.size(), other.results_),
        move_span(scalars_, record.first_scalar, op.scalar_count, other.scalars_), record.position,
-       std::move(record.origin)});
+       record.thread, std::move(record.origin)});
 }
 
 void Tape::drop(Record& record) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -20,6 +19,7 @@ struct Record {
   size_t first_result;
   size_t first_scalar;
   int64_t position;  // Among all that the process has recorded.
+  uint32_t thread;
   OriginRef origin;
 };
 
@@ -36,8 +36,8 @@ class Tape {
   // too.
   void prune();
 
-  // Loses the results of the records that `failed` picks.
-  void lose(const std::function<bool(const Op&)>& failed, const std::shared_ptr<const Error>& loss);
+  // Loses the results of the records that need a lost value.
+  void spread_losses();
 
   // The records that are not symbolic.
   bool has_runnable() const;

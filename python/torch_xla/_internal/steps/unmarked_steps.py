@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from torch_xla import _XLAC
 from torch_xla._internal.base import settings
+from torch_xla._internal.steps import undone_steps
 
 # Iterations that may pass without a marker: in a program that has had none, and in one that has.
 _PATIENCE, _PATIENCE_AFTER_A_MARKER = 1, 4
@@ -42,6 +43,7 @@ _loop = _Loop()
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_optimizer)
     register_optimizer_step_post_hook(_after_optimizer)
+    undone_steps.watch_optimizers()
 
 
 def note_marker() -> None:
