@@ -47,8 +47,8 @@ auto lower_for(DryRun::Program program, const std::string& platform, const std::
   const auto backend = backends::backend_for(platform, model);
   program.graph.target = backend->target();
   const compile::Lowered lowered = compile::lower(program.graph, *backend);
-  pjrt::Options options =
-      compile::with_defaults(Runtime::get().compiler().overrides(), backend->compile_options());
+  pjrt::Options options = compile::with_defaults(Runtime::get().compiler().overrides(),
+                                                 compile::fitted_to_xla_flags(backend->compile_options()));
   lowered.rewrites->fit_options(options);
   std::vector<bool> open_results;
   open_results.reserve(lowered.result_shardings.size());

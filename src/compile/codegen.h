@@ -44,4 +44,8 @@ void disable_passes(pjrt::Options& options, const std::string& names);
 // disables, so the user's come in addition.
 pjrt::Options with_defaults(pjrt::Options overrides, const pjrt::Options& defaults);
 
+// XLA reads `XLA_FLAGS` itself, but an option would override the flag of its name. So these defaults give
+// way to the flags, and take in the passes that those disable.
+pjrt::Options fitted_to_xla_flags(pjrt::Options defaults);
+
 }  // namespace lazuli::compile

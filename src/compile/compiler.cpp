@@ -42,7 +42,8 @@ Compiler::Compiler(const Codegen& codegen, pjrt::Client& client, Setup setup)
       client_(client),
       library_(std::move(setup.library)),
       environment_(std::move(setup.environment)),
-      default_options_(with_defaults(std::move(setup.options), codegen.compile_options())),
+      default_options_(
+          fitted_to_xla_flags(with_defaults(std::move(setup.options), codegen.compile_options()))),
       memory_limit_(setup.memory_limit),
       options_(default_options_),
       options_hash_(hash_of(options_)),
@@ -212,7 +213,8 @@ std::string Compiler::to_hlo(std::string stablehlo, bool as_proto) const {
   });
 }
 
-std::unordered_set<Hash, HashOfHash> Compiler::blame(const tape::Graph& graph, const pjrt::Options& options) const {
+std::unordered_set<Hash, HashOfHash> Compiler::blame(const tape::Graph& graph,
+                                                     const pjrt::Options& options) const {
   const auto is_guilty = [&](const std::shared_ptr<const tape::Op>& op) {
     return error_of([&] { compile(lower(graph_of(op, graph), codegen_), graph.partitions, options); })
         .has_value();
