@@ -6,13 +6,15 @@
 
 #include "hlo/module.h"
 #include "hlo/rewrites.h"
+#include "hlo/stages.h"
 
 namespace lazuli::hlo {
 namespace {
 
 std::string name_of(Value value) {
   const Node& node = value.node();
-  return node.types.size() == 1 ? fmt::format("%{}", node.id) : fmt::format("%{}#{}", node.id, value.index());
+  return node.types.size() == 1 ? fmt::format("%{}", node.id)
+                                : fmt::format("%r{}_{}", node.id, value.index());
 }
 
 template <typename Item, typename Print>
@@ -65,8 +67,7 @@ std::string print_on_integers(const Node& node) {
 std::string print_node(const Node& node) {
   if (only_moves_elements(node) && moves_as_integers(node.types[0].dtype)) return print_on_integers(node);
   std::string line = "  ";
-  if (node.types.size() == 1) line += fmt::format("%{} = ", node.id);
-  if (node.types.size() > 1) line += fmt::format("%{}:{} = ", node.id, node.types.size());
+  if (!node.types.empty()) line += list(results_of(node), name_of) + " = ";
   line += fmt::format("\"{}\"({})", node.op, list(node.operands, name_of));
   if (!node.regions.empty()) line += fmt::format(" ({})", fmt::join(node.regions, ", "));
   if (!node.attributes.empty()) line += fmt::format(" {{{}}}", node.attributes);
@@ -76,7 +77,7 @@ std::string print_node(const Node& node) {
 }
 
 // A node without results is an annotation, and is always kept.
-std::string print_nodes(const Builder& builder, const Values& results) {
+std::vector<const Node*> needed_nodes(const Builder& builder, const Values& results) {
   rewrites().note_function(builder);
   const auto& nodes = builder.nodes();
   const auto position = [&](const Node& node) { return node.id - nodes.front().id; };
@@ -87,28 +88,58 @@ std::string print_nodes(const Builder& builder, const Values& results) {
     if (!needed[position(node)]) continue;
     for (const Value operand : node.operands) needed[position(operand.node())] = true;
   }
-  std::string text;
+  std::vector<const Node*> kept;
   for (const Node& node : nodes) {
-    if (needed[position(node)] && !node.op.empty()) text += print_node(node);
+    if (needed[position(node)] && !node.op.empty()) kept.push_back(&node);
   }
+  return kept;
+}
+
+std::string print_nodes(const std::vector<const Node*>& nodes) {
+  std::string text;
+  for (const Node* const node : nodes) text += print_node(*node);
   return text;
 }
 
-std::string print_body(const Builder& builder, const Values& results, std::string_view terminator) {
-  return print_nodes(builder, results) +
-         fmt::format("  \"{}\"({}) : ({}) -> ()\n", terminator, list(results, name_of), print_types(results));
+std::string print_return(const Values& results, std::string_view terminator = "func.return") {
+  return fmt::format("  \"{}\"({}) : ({}) -> ()\n", terminator, list(results, name_of), print_types(results));
 }
 
 std::string attributes_at(const std::vector<std::string>& attributes, size_t i) {
   return i < attributes.size() && !attributes[i].empty() ? fmt::format(" {{{}}}", attributes[i]) : "";
 }
 
-std::string print_parameters(const Builder& builder, const std::vector<std::string>& attributes = {}) {
+std::string print_parameters(const Values& parameters, const std::vector<std::string>& attributes = {}) {
   size_t next = 0;
-  return list(builder.parameters(), [&](Value parameter) {
+  return list(parameters, [&](Value parameter) {
     return fmt::format("{}: {}{}{}", name_of(parameter), mlir_name(parameter.type()),
                        attributes_at(attributes, next++), location_of(parameter.node()));
   });
+}
+
+std::string print_private(std::string_view name, const Values& parameters,
+                          const std::vector<const Node*>& nodes, const Values& results) {
+  return fmt::format("func.func private @{}({}) -> ({}) {{\n{}{}}}\n", name, print_parameters(parameters),
+                     print_types(results), print_nodes(nodes), print_return(results));
+}
+
+// The body of `main` without its end. Adds the functions that it calls.
+std::string print_in_stages(const std::vector<const Node*>& nodes, const Values& results,
+                            std::string& functions) {
+  const bool may_cut = target().needs.long_functions_in_stages && Module::current().partitions() == 1;
+  const std::vector<Stage> stages = may_cut ? cut_into_stages(nodes, results) : std::vector<Stage>();
+  if (stages.empty()) return print_nodes(nodes);
+  std::string calls;
+  for (size_t i = 0; i < stages.size(); ++i) {
+    const Stage& stage = stages[i];
+    functions += print_private(fmt::format("stage{}", i), stage.arguments, stage.nodes, stage.results);
+    calls += fmt::format(
+        "  {} = \"func.call\"({}) {{callee = @stage{}, mhlo.frontend_attributes = {{inlineable = "
+        "\"false\"}}}} : ({}) -> ({})\n",
+        list(stage.results, name_of), list(stage.arguments, name_of), i, print_types(stage.arguments),
+        print_types(stage.results));
+  }
+  return calls;
 }
 
 // HLO's readers expect a tuple even of one result.
@@ -116,16 +147,18 @@ std::string print_tuple_and_body(const Builder& builder, const Values& results) 
   return fmt::format(
       "tuple<{0}> {{\n{1}  %tuple = \"stablehlo.tuple\"({2}) : ({0}) -> tuple<{0}>\n  return %tuple : "
       "tuple<{0}>\n",
-      print_types(results), print_nodes(builder, results), list(results, name_of));
+      print_types(results), print_nodes(needed_nodes(builder, results)), list(results, name_of));
 }
 
 std::string print_results_and_body(const Builder& builder, const Values& results,
-                                   const std::vector<std::string>& attributes = {}) {
+                                   const std::vector<std::string>& attributes, std::string& functions) {
   size_t next = 0;
   const auto print = [&](Value result) {
     return mlir_name(result.type()) + attributes_at(attributes, next++);
   };
-  return fmt::format("({}) {{\n{}", list(results, print), print_body(builder, results, "func.return"));
+  return fmt::format("({}) {{\n{}{}", list(results, print),
+                     print_in_stages(needed_nodes(builder, results), results, functions),
+                     print_return(results));
 }
 
 }  // namespace
@@ -134,23 +167,24 @@ std::string print_module(const Builder& builder, const Values& results, const At
   const Module* const module = Module::if_any();
   const bool is_for_reading = module != nullptr && module->is_for_reading();
   const bool is_partitioned = module != nullptr && module->partitions() > 1 && !is_for_reading;
-  return fmt::format(
-      "module @lazuli {}{{\n{}func.func @main({}) -> {}}}\n}}\n",
-      is_partitioned ? fmt::format("attributes {{mhlo.num_partitions = {} : i32}} ", module->partitions())
-                     : "",
-      module != nullptr ? module->declarations() : "", print_parameters(builder, attributes.parameters),
-      is_for_reading ? print_tuple_and_body(builder, results)
-                     : print_results_and_body(builder, results, attributes.results));
+  std::string functions = module != nullptr ? module->declarations() : "";
+  const std::string body = is_for_reading
+                               ? print_tuple_and_body(builder, results)
+                               : print_results_and_body(builder, results, attributes.results, functions);
+  return fmt::format("module @lazuli {}{{\n{}func.func @main({}) -> {}}}\n}}\n",
+                     is_partitioned
+                         ? fmt::format("attributes {{mhlo.num_partitions = {} : i32}} ", module->partitions())
+                         : "",
+                     functions, print_parameters(builder.parameters(), attributes.parameters), body);
 }
 
 std::string print_function(std::string_view name, const Builder& builder, const Values& results) {
-  return fmt::format("func.func private @{}({}) -> {}}}\n", name, print_parameters(builder),
-                     print_results_and_body(builder, results));
+  return print_private(name, builder.parameters(), needed_nodes(builder, results), results);
 }
 
 std::string print_region(const Builder& builder, const Values& results, std::string_view terminator) {
-  return fmt::format("{{\n  ^body({}):\n{}  }}", print_parameters(builder),
-                     print_body(builder, results, terminator));
+  return fmt::format("{{\n  ^body({}):\n{}{}  }}", print_parameters(builder.parameters()),
+                     print_nodes(needed_nodes(builder, results)), print_return(results, terminator));
 }
 
 std::string quoted(std::string_view text) {

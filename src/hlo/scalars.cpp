@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "hlo/barrier.h"
 #include "hlo/elementwise.h"
 #include "hlo/shape.h"
 #include "hlo/table.h"
@@ -85,6 +86,13 @@ Type scalars_type(int64_t count) {
 Value scalar_at(Value packed, int64_t position) {
   if (target().has.wide_scalars) return column(packed, position);
   return slice_axis(packed, 0, position * kColumns, (position + 1) * kColumns);
+}
+
+Value scalar_at_hidden(Value packed, int64_t position) {
+  const int64_t width = scalars_type(1).numel();
+  const Value start = behind_barrier({constant(position * width, DType::kInt64)})[0];
+  const Value row = dynamic_slice(packed, {start}, {width});
+  return target().has.wide_scalars ? reshape(row, {}) : row;
 }
 
 Value pack_scalars(const Values& scalars) {

@@ -20,6 +20,9 @@ std::vector<uint32_t> narrow_scalars(std::span<const int64_t> words);
 Type scalars_type(int64_t count);
 Value scalar_at(Value packed, int64_t position);
 
+// The same, with the position as data, so that the kernels that read different scalars can be one.
+Value scalar_at_hidden(Value packed, int64_t position);
+
 // They come from `scalar_at`, or are int64 constants. The vector is never empty.
 Value pack_scalars(const Values& scalars);
 

@@ -55,6 +55,21 @@ Value stack_directly(Value x, const Dims& dims) {
   return concatenate(layers, axis);
 }
 
+// One kernel that computes hundreds of small parts, such as the norms of all gradients, takes the square of
+// their number to compile. Gives nothing where that is no matter.
+Values joined_in_groups(const Values& parts, const Type& whole, int64_t axis) {
+  constexpr int64_t kGroup = 64, kLargestPart = 1024;
+  const int64_t count = std::ssize(parts);
+  if (!target().needs.long_functions_in_stages || count <= kGroup || whole.numel() / count > kLargestPart)
+    return {};
+  Values groups;
+  for (int64_t first = 0; first < count; first += kGroup) {
+    const Values group(parts.begin() + first, parts.begin() + std::min(first + kGroup, count));
+    groups.push_back(behind_barrier({concatenate(group, axis)})[0]);
+  }
+  return groups;
+}
+
 }  // namespace
 
 Value full(Value element, const Type& type) { return broadcast_to(convert(element, type.dtype), type.dims); }
@@ -193,6 +208,8 @@ Value concatenate(const Values& parts, int64_t axis) {
     type.dims[axis] += part.size(axis);
   }
   if (parts.size() == 1) return parts[0];
+  if (const Values groups = joined_in_groups(parts, type, axis); !groups.empty())
+    return concatenate(groups, axis);
   return emit(kConcatenate, parts, std::move(type), fmt::format("dimension = {} : i64", axis));
 }
 

@@ -42,6 +42,10 @@ struct Target {
     // It fuses a product into a sum without rounding it, so a * b - c * d is not NaN where both overflow, and
     // not 0 where they are equal.
     bool products_kept_apart = false;
+    // Its time grows with the square of a function's length. See stages.h.
+    bool long_functions_in_stages = false;
+    // It compiles equal kernels once, but a scalar's position would make those of equal operators differ.
+    bool scalar_positions_hidden = false;
   };
 
   std::string platform = "generic";

@@ -1,6 +1,7 @@
 #include "tape/lowering.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "hlo/module.h"
@@ -14,6 +15,11 @@ namespace {
 using hlo::DType;
 using hlo::Value;
 using hlo::Values;
+
+// Hiding a scalar's position costs a little in each run, and pays where an op comes this often. An op with
+// many scalars reads them as one vector.
+constexpr int kFewestRepeats = 8;
+constexpr size_t kMostHiddenScalars = 4;
 
 // Each device runs an op on its own part of a manual value. The ops that change shardings see the whole.
 Values lower_on_devices(const Op& op, const Values& operands, const Values& scalars) {
@@ -39,7 +45,7 @@ class Scalars {
 
   // They all pass through each barrier. Random numbers depend on nothing else, so XLA would otherwise make
   // those of the whole step at its start, and hold them.
-  Values lower(const Op& op, Values operands) {
+  Values lower(const Op& op, Values operands, bool is_repeated) {
     if (packed_.defined() && op.role == Op::Role::kBarrier) {
       operands.push_back(packed_);
       Values results = op.lower(operands, {});
@@ -47,9 +53,11 @@ class Scalars {
       results.pop_back();
       return results;
     }
+    const bool hides =
+        is_repeated && op.scalar_count <= kMostHiddenScalars && hlo::target().needs.scalar_positions_hidden;
     Values taken;
     for (; taken.size() < op.scalar_count; ++next_) {
-      taken.push_back(packed_.defined() ? scalar_at(packed_, next_)
+      taken.push_back(packed_.defined() ? (hides ? hlo::scalar_at_hidden : hlo::scalar_at)(packed_, next_)
                                         : hlo::constant(known_[next_], DType::kInt64));
     }
     return lower_on_devices(op, operands, taken);
@@ -71,6 +79,8 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
   hlo::Builder& builder = hlo::Builder::current();
   Values results;
   const auto value_of = [&](int32_t number) { return number < 0 ? inputs[~number] : results[number]; };
+  std::unordered_map<Hash, int, HashOfHash> repeats;
+  for (const OpRef& op : graph.ops) ++repeats[op->fingerprint];
   auto next_operand = graph.operands.begin();
   for (size_t i = 0; i < graph.ops.size(); ++i) {
     const Op& op = *graph.ops[i];
@@ -78,7 +88,8 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
     builder.begin_operator();
     Values operands(op.operand_types.size());
     for (Value& operand : operands) operand = value_of(*next_operand++);
-    std::ranges::copy(scalars.lower(op, std::move(operands)), std::back_inserter(results));
+    std::ranges::copy(scalars.lower(op, std::move(operands), repeats[op.fingerprint] >= kFewestRepeats),
+                      std::back_inserter(results));
 
     for (hlo::Fault& fault : std::span(builder.faults()).subspan(first_fault)) {
       fault.message = fmt::format("{}: {}", op.name, fault.message);

@@ -24,6 +24,8 @@ hlo::Target Backend::target() const {
                              .bfloat16_kernels = multiplies_bfloat16()},
                      .needs = kForRightResults};
   target.needs.channels_last = true;
+  target.needs.long_functions_in_stages = true;
+  target.needs.scalar_positions_hidden = true;
   return target;
 }
 

@@ -1,7 +1,8 @@
-// Adam for all the parameters in one call of our kernel.
+// Adam for all the parameters in calls of our kernel.
 #include <algorithm>
 
 #include "backends/cpu/rewrites/rewrites.h"
+#include "hlo/barrier.h"
 #include "hlo/elementwise.h"
 #include "hlo/printer.h"
 #include "hlo/shape.h"
@@ -11,6 +12,9 @@ namespace lazuli::cpu {
 using namespace hlo;  // NOLINT(google-build-using-namespace): rewrites are written in this vocabulary.
 
 namespace {
+
+// XLA's time for a call that works in place grows with the cube of its operands.
+constexpr int64_t kMostParametersInCall = 48;
 
 // Numbers from the host are all decoded alike. Doing that once saves XLA a kernel for each.
 Value stacked(Values numbers) {
@@ -39,18 +43,31 @@ bool Rewrites::adam(const AdamStep& step) {
   if (!kernels_.are_on() || !std::ranges::all_of(*step.state[0], is_float32)) return false;
   // In the order of kernels/adam.cpp.
   const Values settings{step.shrink, step.decay, 1 - step.beta1, step.beta2, 1 - step.beta2, step.eps};
-  Values operands;
-  for (const Values* const list : step.state) operands.insert(operands.end(), list->begin(), list->end());
-  const std::vector<Type> types = types_of(operands);
-  operands.insert(operands.end(), step.grads.begin(), step.grads.end());
   const Value counts = unsqueeze(as_vector(step.counts), 1);
-  const Value corrections =
-      concatenate({step.rate / (1 - power(step.beta1, counts)), sqrt(1 - power(step.beta2, counts))}, 1);
-  for (const Value table : {as_vector(settings), corrections})
-    operands.push_back(convert(table, DType::kFloat32));
-  const Values results = kernels_.call(Kernel::kAdam, operands, types, {}, types.size());
-  for (auto next = results.begin(); Values* const list : step.state) {
-    for (Value& value : *list) value = *next++;
+  const Value corrections = convert(
+      concatenate({step.rate / (1 - power(step.beta1, counts)), sqrt(1 - power(step.beta2, counts))}, 1),
+      DType::kFloat32);
+  Value table = convert(as_vector(settings), DType::kFloat32);
+  const int64_t count = std::ssize(step.grads);
+  if (count > kMostParametersInCall) {
+    // Each call still waits for every gradient. See kernels/adam.cpp.
+    Values all = step.grads;
+    all.push_back(table);
+    table = behind_barrier(all).back();
+  }
+  for (int64_t first = 0; first < count; first += kMostParametersInCall) {
+    const int64_t end = std::min(first + kMostParametersInCall, count);
+    Values operands;
+    for (const Values* const list : step.state)
+      operands.insert(operands.end(), list->begin() + first, list->begin() + end);
+    const std::vector<Type> types = types_of(operands);
+    operands.insert(operands.end(), step.grads.begin() + first, step.grads.begin() + end);
+    operands.insert(operands.end(), {table, slice_axis(corrections, 0, first, end)});
+    const Values results = kernels_.call(Kernel::kAdam, operands, types, {}, types.size());
+    for (auto next = results.begin(); Values* const list : step.state) {
+      std::copy_n(next, end - first, list->begin() + first);
+      next += end - first;
+    }
   }
   return true;
 }
