@@ -132,8 +132,9 @@ void Queue::plan(Job& job) {
     if (tape::diagnostics::saves_graphs()) save_graph(graph, job.tape.scalars(), compiler_);
     const bool updates_state =
         std::ranges::any_of(graph.inputs, [](const auto& input) { return input.donation >= 0; });
-    const auto verdict =
-        recurrence_.note({key, job.program ? job.program->family : graph.family(), job.flush}, updates_state);
+    const auto verdict = recurrence_.note(
+        {key, job.program ? job.program->family : graph.family(), job.flush, graph.ops.size()},
+        updates_state);
     if (!job.program && !compiler_.is_on_disk(key)) {
       if (job.may_replay && is_worth_replaying(graph, verdict)) {
         replays.add();
@@ -252,7 +253,8 @@ void Queue::watch_faults(Run& run, Job& job) const {
   if (run.fault && !run.fault.is_in_host_memory()) run.fault_copy = run.fault.start_copy_to_host();
   for (const compile::FaultSite& site : run.program->faults)
     run.fault_threads.push_back(job.tape.records()[site.op].thread);
-  if (!reports_.has_untold_fault() && std::ranges::none_of(in_flight_, [](const Run& other) { return bool(other.fault); }))
+  if (!reports_.has_untold_fault() &&
+      std::ranges::none_of(in_flight_, [](const Run& other) { return bool(other.fault); }))
     return;
   run.graph = std::move(job.bound.graph);
   run.inputs.reserve(job.bound.inputs.size());

@@ -4,6 +4,7 @@ namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kWindow = 32;
+constexpr size_t kMostOperatorsOfSmallGraph = 32;
 
 // A length picked from a few dozen meets neither bar by chance more than once in some hundred steps, and a
 // few bucket sizes soon meet one.
@@ -13,17 +14,16 @@ constexpr int kInARow = 3, kInWindow = 8;
 // compare the results, takes one path both times.
 constexpr size_t kStepWindow = 4;
 
-}  // namespace
-
-Recurrence::Verdict Recurrence::note(const Launch& launch, bool updates_state) {
+Recurrence::Verdict note_among(std::deque<Recurrence::Launch>& latest, const Recurrence::Launch& launch,
+                               bool updates_state) {
   int in_a_row = 1, in_window = 1;
   bool changes_shape = false, came_just_now = false, is_noted = false;
-  for (size_t age = 0; age < latest_.size(); ++age) {
-    if (latest_[age].key != launch.key) {
-      changes_shape |= latest_[age].family == launch.family;
+  for (size_t age = 0; age < latest.size(); ++age) {
+    if (latest[age].key != launch.key) {
+      changes_shape |= latest[age].family == launch.family;
       continue;
     }
-    if (latest_[age].flush == launch.flush) {
+    if (latest[age].flush == launch.flush) {
       is_noted = true;
       continue;
     }
@@ -31,10 +31,18 @@ Recurrence::Verdict Recurrence::note(const Launch& launch, bool updates_state) {
     in_a_row += changes_shape ? 0 : 1;
     came_just_now |= age < kStepWindow;
   }
-  if (!is_noted) latest_.push_front(launch);
-  if (latest_.size() > kWindow) latest_.pop_back();
+  if (!is_noted) latest.push_front(launch);
+  if (latest.size() > kWindow) latest.pop_back();
   const bool is_training_step = updates_state && came_just_now && !changes_shape;
   return {in_a_row >= kInARow || in_window >= kInWindow || is_training_step, changes_shape};
+}
+
+}  // namespace
+
+Recurrence::Verdict Recurrence::note(const Launch& launch, bool updates_state) {
+  const Verdict among_all = note_among(latest_, launch, updates_state);
+  return launch.operators <= kMostOperatorsOfSmallGraph ? among_all
+                                                        : note_among(latest_large_, launch, updates_state);
 }
 
 }  // namespace lazuli::runtime

@@ -14,6 +14,7 @@ class Recurrence {
     Hash key;
     Hash family;    // See Graph::family.
     int64_t flush;  // The pieces of one long tape may be alike, which does not show that it will come again.
+    size_t operators;
   };
 
   struct Verdict {
@@ -25,7 +26,10 @@ class Recurrence {
   Verdict note(const Launch& launch, bool updates_state);
 
  private:
-  std::deque<Launch> latest_;  // The newest first.
+  // The newest first. A large graph is judged among the large, lest the dozens of small ones that log a
+  // step's metrics hide the step.
+  std::deque<Launch> latest_;
+  std::deque<Launch> latest_large_;
 };
 
 }  // namespace lazuli::runtime

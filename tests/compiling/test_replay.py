@@ -234,3 +234,13 @@ def test_the_like_pieces_of_one_long_graph_do_not_count_as_its_return():
     for _ in range(50_000):
         x = x + 1
     assert (x.tolist(), compiles()) == ([50_000] * 3, 0)
+
+
+def test_dozens_of_small_reads_do_not_hide_that_a_step_recurs():
+    weights, metrics = torch.ones(37).to("xla"), [torch.ones(100 + i).to("xla") for i in range(40)]
+    for _ in range(3):
+        for _ in range(20):
+            weights.mul_(0.5).add_(1)
+        torch_xla.sync()
+        assert [metric.sum().item() for metric in metrics] == list(range(100, 140))
+    assert (compiles(), executions()) == (1, 2)
