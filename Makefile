@@ -97,6 +97,7 @@ bench: build $(VENV)/.group-test $(VENV)/.group-bench $(VENV)/.extra-cuda-compil
 	python benchmarks/training.py --ways xla xla-bf16 --workloads mlp gpt resnet distilgpt2
 	python benchmarks/changing_shapes.py
 	python benchmarks/overhead.py
+	python benchmarks/compile_time.py
 	python benchmarks/replicas.py
 	python benchmarks/spmd.py
 	$(WITH_CUDA_COMPILER) python benchmarks/gpu_programs.py

@@ -16,7 +16,8 @@ one that is set is understood.
 
 A flag takes `true` or `false`, `yes` or `no`, `on` or `off`, or `1` or `0`. Flags and choices may be in any case. White
 space around a value is ignored, except in a path, and an empty variable counts as unset. Any other value raises a
-`ValueError` that names the variable, when the setting is needed.
+`ValueError` that names the variable, when the setting is needed. A leading `~` in a path means the home
+folder.
 """
 TITLES = {
     Topic.DEVICES: "Devices",

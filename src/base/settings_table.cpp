@@ -84,7 +84,8 @@ std::vector<Setting> make_table() {
        "The weight of the past in `xm.RateTracker`."},
 
       {"XLA_FLAGS", kOfOthers, kText,
-       "XLA's own flags. `torch_xla.set_custom_compile_options` changes them later."},
+       "XLA's own flags. They override Lazuli's own choices, and passes that they disable are joined with "
+       "Lazuli's. `torch_xla.set_custom_compile_options` changes them later."},
       {"PJRT_NPROC", kOfOthers, Integer{{}, 1, kMaxCount},
        "The threads of the CPU plugin. By default, this process's share of the cores."},
       {"RANK", kOfOthers, Integer{0, 0, kMaxCount},
