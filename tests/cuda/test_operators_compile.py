@@ -44,6 +44,8 @@ def can_be_recorded(sample):
 def batches(dtype):
     entries = [entry for entry in entries_for(dtype) if entry.full_name not in exceptions.FALLBACKS]
     random.Random(0).shuffle(entries)
+    # Each of these has many loops to compile, and the first batch is to be quick.
+    entries.sort(key=lambda entry: entry.name.startswith(("svd_lowrank", "pca_lowrank", "linalg.pinv")))
     return [entries[at : at + ENTRIES_IN_A_PROGRAM] for at in range(0, len(entries), ENTRIES_IN_A_PROGRAM)]
 
 
