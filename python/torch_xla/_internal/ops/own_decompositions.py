@@ -99,13 +99,17 @@ def _masked_select_out(x: Tensor, mask: Tensor, *, out: Tensor) -> Tensor:
     return torch.cat([_masked_select(x, mask)], out=out)
 
 
+# Time steps and indices are often picked by cutting a short `linspace` of floats.
+_LONGEST_SCHEDULE = 4096
+
+
 def _is_integral(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex())
 
 
 def _from_host(op: OpOverload, *numbers: Any, out: Tensor) -> Tensor:
     """For a sequence that is cut to integers. Which side of one an element falls on depends on the last bit of a
-    float64, and so on how the CPU's kernel was compiled. It reads no tensor, so the step stays one program.
+    float, and so on how the CPU's kernel was compiled. It reads no tensor, so the step stays one program.
     """
     made = op(*numbers, out=torch.empty(0, dtype=out.dtype, device="cpu"))
     if out.numel() != len(made):
@@ -115,7 +119,7 @@ def _from_host(op: OpOverload, *numbers: Any, out: Tensor) -> Tensor:
 
 @_decomposes(aten.linspace.out)
 def _linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Any:
-    if _is_integral(out):
+    if _is_integral(out) or steps <= _LONGEST_SCHEDULE:
         return _from_host(aten.linspace.out, start, end, steps, out=out)
     return decomposition_table[aten.linspace.out](start, end, steps, out=out)
 
