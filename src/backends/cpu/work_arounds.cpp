@@ -63,8 +63,9 @@ LoopGuard::LoopGuard(const tape::Graph& graph)
 
 void LoopGuard::note_function(const hlo::Builder& builder) {
   const auto is_hard = [](const std::string& body) {
-    return std::ranges::any_of(std::array{"optimization_barrier", "custom_call", "func.call"},
-                               [&](const char* op) { return body.find(op) != std::string::npos; });
+    return std::ranges::any_of(
+        std::array{"optimization_barrier", "custom_call", "func.call", "stablehlo.reduce", "dot_general"},
+        [&](const char* op) { return body.find(op) != std::string::npos; });
   };
   has_hard_loop_ |= std::ranges::any_of(builder.nodes(), [&](const hlo::Node& node) {
     return node.op == "stablehlo.while" && std::ranges::any_of(node.regions, is_hard);
