@@ -41,7 +41,9 @@ Value compare(std::string_view direction, Value first, Value second) {
           "complex numbers have no order");
   return emit_elementwise(
       "stablehlo.compare", {x, y}, DType::kBool,
-      fmt::format("comparison_direction = #stablehlo<comparison_direction {}>", direction));
+      // Unless it is told, the compiler folds a comparison of constants as if they had no sign.
+      fmt::format("comparison_direction = #stablehlo<comparison_direction {}>{}", direction,
+                  is_signed(x.dtype()) ? ", compare_type = #stablehlo<comparison_type SIGNED>" : ""));
 }
 
 Value allow(bool allowed, std::string_view op, Value x) {

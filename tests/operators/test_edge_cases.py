@@ -243,3 +243,8 @@ def test_the_backends_own_convolution_has_gradients(device):
     tensors = torch.randn(2, 3, 8), torch.randn(4, 3, 3), torch.randn(4)
     actual = gradients(torch.ops.aten.convolution_overrideable, *to_device(tensors))
     torch.testing.assert_close(actual, gradients(torch.convolution, *tensors))
+
+
+@pytest.mark.compiled
+def test_comparisons_that_the_compiler_folds_keep_their_sign():
+    assert_same_as_cpu(lambda x: [x.tril(-1), x.triu(-1)], torch.ones(2, 1, 1))
