@@ -87,7 +87,8 @@ std::vector<Setting> make_table() {
        "XLA's own flags. They override Lazuli's own choices, and passes that they disable are joined with "
        "Lazuli's. `torch_xla.set_custom_compile_options` changes them later."},
       {"PJRT_NPROC", kOfOthers, Integer{{}, 1, kMaxCount},
-       "The threads of the CPU plugin. By default, this process's share of the cores."},
+       "The threads of the CPU plugin. By default, this process's share of the cores, and with several "
+       "devices at least two for each."},
       {"RANK", kOfOthers, Integer{0, 0, kMaxCount},
        "This process's rank, from `torchrun` or `torch_xla.launch`."},
       {"WORLD_SIZE", kOfOthers, Integer{1, 1, kMaxCount},

@@ -18,13 +18,14 @@ int64_t emulated_tpu_count() { return settings::integer("LAZULI_EMULATE_TPU"); }
 int64_t rank_count() { return settings::is_set("RANK") ? settings::integer("WORLD_SIZE") : 1; }
 
 // The plugin sizes its pool by this variable, and otherwise by the cores that it may run on. But ranks share
-// those, and a cgroup may give the time of fewer.
-void limit_threads(int64_t ranks) {
-  if (ranks == 1 && !cgroup::limits().cores) return;
+// those, and a cgroup may give the time of fewer. And a device that waits in a collective blocks one of the
+// pool's threads, so the devices that it waits for must have others to spare.
+void size_pool(int64_t ranks, int64_t devices) {
   const int64_t neighbours =
       ranks > 1 && settings::is_set("LOCAL_WORLD_SIZE") ? settings::integer("LOCAL_WORLD_SIZE") : ranks;
-  setenv("PJRT_NPROC", fmt::to_string(std::max<int64_t>(process::cores() / neighbours, 1)).c_str(),
-         /*replace=*/0);
+  const int64_t share = process::cores() / neighbours, least = devices > 1 ? 2 * devices : 1;
+  if (ranks == 1 && !cgroup::limits().cores && share >= least) return;
+  setenv("PJRT_NPROC", fmt::to_string(std::max(share, least)).c_str(), /*replace=*/0);
 }
 
 }  // namespace
@@ -39,9 +40,9 @@ int64_t requested_device_count() {
 }
 
 runtime::Platform with_backend(runtime::Platform platform) {
-  const int64_t ranks = rank_count();
-  limit_threads(ranks);
-  platform.client_options = {{"cpu_device_count", ranks == 1 ? requested_device_count() : 1}};
+  const int64_t ranks = rank_count(), devices = ranks == 1 ? requested_device_count() : 1;
+  size_pool(ranks, devices);
+  platform.client_options = {{"cpu_device_count", devices}};
   platform.make_backend = [](const runtime::Platform& /*platform*/, pjrt::Client& /*client*/) {
     return std::make_unique<Backend>();
   };

@@ -12,7 +12,9 @@ void Rewrites::fit_options(pjrt::Options& options) const {
   LoopGuard::fit_options(options);
   // XNNPACK fails at run time beyond six dimensions, and XLA may move a reduction ahead of reshapes.
   constexpr int64_t kHighestXnnpackRank = 6;
-  if (highest_reduced_rank_ > kHighestXnnpackRank) options.erase(kXnnpackOption);
+  // Devices that run one of its fusions at once race to build it, and its workers hold threads that a
+  // collective needs.
+  if (highest_reduced_rank_ > kHighestXnnpackRank || is_partitioned_) options.erase(kXnnpackOption);
   // Its matmuls flush subnormals anyway, and these instructions round much faster.
   if (kernels_.multiplies_bfloat16()) allow_bfloat16_instructions(options);
 }

@@ -16,7 +16,7 @@ class Rewrites final : public LoopGuard {
   using Values = hlo::Values;
 
  public:
-  explicit Rewrites(const tape::Graph& graph) : LoopGuard(graph) {}
+  explicit Rewrites(const tape::Graph& graph) : LoopGuard(graph), is_partitioned_(graph.partitions > 1) {}
 
   void fit_options(pjrt::Options& options) const override;
   void note_sharding(Value x, const hlo::Sharding& sharding) override;
@@ -57,6 +57,7 @@ class Rewrites final : public LoopGuard {
   Values collective(const hlo::Collective& collective, const Values& operands) override;
 
  private:
+  bool is_partitioned_;
   KernelCalls kernels_;
   // The highest rank of a value that is reduced, or that a reduced one comes from since the last matmul.
   int64_t highest_reduced_rank_ = 0;
