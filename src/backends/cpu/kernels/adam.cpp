@@ -1,5 +1,5 @@
-// Adam for all the parameters in one call. It needs every gradient, and so comes after all that reads a
-// weight, which lets XLA update the weights in place; and XLA has no loop to compile for each of them.
+// Adam for many parameters in one call. It needs all their gradients, and so comes after nearly all that
+// reads their weights, which lets XLA update those in place; and XLA has no loop to compile for each of them.
 #include <cmath>
 
 #include "backends/cpu/kernels/routines.h"

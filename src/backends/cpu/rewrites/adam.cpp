@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "backends/cpu/rewrites/rewrites.h"
-#include "hlo/barrier.h"
 #include "hlo/elementwise.h"
 #include "hlo/printer.h"
 #include "hlo/shape.h"
@@ -47,14 +46,8 @@ bool Rewrites::adam(const AdamStep& step) {
   const Value corrections = convert(
       concatenate({step.rate / (1 - power(step.beta1, counts)), sqrt(1 - power(step.beta2, counts))}, 1),
       DType::kFloat32);
-  Value table = convert(as_vector(settings), DType::kFloat32);
+  const Value table = convert(as_vector(settings), DType::kFloat32);
   const int64_t count = std::ssize(step.grads);
-  if (count > kMostParametersInCall) {
-    // Each call still waits for every gradient. See kernels/adam.cpp.
-    Values all = step.grads;
-    all.push_back(table);
-    table = behind_barrier(all).back();
-  }
   for (int64_t first = 0; first < count; first += kMostParametersInCall) {
     const int64_t end = std::min(first + kMostParametersInCall, count);
     Values operands;
