@@ -4,6 +4,8 @@
 #include <array>
 #include <map>
 #include <ranges>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 namespace lazuli::hlo {
@@ -12,20 +14,10 @@ namespace {
 // Nothing is fused across a cut, so stages are as long as they can be before the square shows.
 constexpr size_t kLongestStage = 4000;
 
-// Ordered as they were made, so that the text is the same every time.
-using ValueSet = std::map<std::pair<int64_t, int>, Value>;
+using Nodes = std::vector<const Node*>;
+using NodeSet = std::unordered_set<const Node*>;
 
-void insert(ValueSet& values, Value x) { values.try_emplace({x.node().id, x.index()}, x); }
-
-Values take_from(ValueSet& values, int64_t first_id) {
-  Values taken;
-  const auto first = values.lower_bound({first_id, 0});
-  for (auto entry = first; entry != values.end(); ++entry) {
-    if (!entry->second.node().op.empty()) taken.push_back(entry->second);
-  }
-  values.erase(first, values.end());
-  return taken;
-}
+bool is_parameter(const Node& node) { return node.op.empty(); }
 
 // It costs nothing where it is used, and would have to be stored to cross a cut.
 bool is_repeated(const Node& node) {
@@ -35,22 +27,83 @@ bool is_repeated(const Node& node) {
   return std::ranges::find(kOps, node.op) != kOps.end();
 }
 
-// The stage that makes these results from the nodes with `first_id` or a later one.
-Stage stage_of(Values results, int64_t first_id) {
+bool may_fuse(const Node& node) {
+  static constexpr auto kOthers = std::to_array<std::string_view>(
+      {"stablehlo.dot_general", "stablehlo.convolution", "stablehlo.custom_call", "func.call"});
+  return node.types.size() == 1 && node.regions.empty() &&
+         std::ranges::find(kOthers, node.op) == kOthers.end();
+}
+
+// The nodes that can wait for their first use at no cost in memory, since they keep at most one array alive,
+// and that no larger than their own.
+NodeSet able_to_wait(std::span<const Node* const> nodes) {
+  NodeSet used, able;
+  for (const Node* const node : nodes) {
+    for (const Value operand : node->operands) used.insert(&operand.node());
+  }
+  std::unordered_map<const Node*, Value> kept_alive;
+  for (const Node* const node : nodes) {
+    Value kept;
+    const auto keeps_no_other = [&](Value operand) {
+      const Value array = able.contains(&operand.node()) ? kept_alive[&operand.node()] : operand;
+      if (!array.defined() || is_parameter(array.node()) || array.numel() == 1) return true;
+      if (!kept.defined()) kept = array;
+      return kept.same_as(array) && array.numel() <= node->types[0].numel();
+    };
+    if (!used.contains(node) || !may_fuse(*node) || !std::ranges::all_of(node->operands, keeps_no_other))
+      continue;
+    able.insert(node);
+    kept_alive[node] = kept;
+  }
+  return able;
+}
+
+// A `_foreach_` optimizer does one thing to all parameters, and then the next. This brings each parameter's
+// operations together, so that they land in one stage and fuse.
+Nodes in_order_of_need(std::span<const Node* const> nodes) {
+  NodeSet waiting = able_to_wait(nodes);
+  const NodeSet able = waiting;
+  Nodes order;
+  for (const Node* const node : nodes) {
+    if (able.contains(node)) continue;
+    Nodes needed{node};
+    for (size_t i = 0; i < needed.size(); ++i) {
+      for (const Value operand : needed[i]->operands) {
+        if (waiting.erase(&operand.node()) > 0) needed.push_back(&operand.node());
+      }
+    }
+    std::ranges::sort(needed, {}, &Node::id);
+    order.insert(order.end(), needed.begin(), needed.end());
+  }
+  return order;
+}
+
+// Ordered as they were made, so that the text is the same every time.
+using ValueSet = std::map<std::pair<int64_t, int>, Value>;
+
+void insert(ValueSet& values, Value x) { values.try_emplace({x.node().id, x.index()}, x); }
+
+// The stage that makes what is wanted of these nodes.
+Stage stage_of(std::span<const Node* const> own, const ValueSet& wanted) {
+  Stage stage;
+  for (const Node* const node : own) {
+    std::ranges::copy_if(results_of(*node), std::back_inserter(stage.results),
+                         [&](Value x) { return wanted.contains({node->id, x.index()}); });
+  }
+  const NodeSet is_own(own.begin(), own.end());
   ValueSet arguments;
   std::map<int64_t, const Node*> nodes;
-  Values open = results;
+  Values open = stage.results;
   while (!open.empty()) {
     const Value x = open.back();
     open.pop_back();
     const Node& node = x.node();
-    if (node.op.empty() || (node.id < first_id && !is_repeated(node))) {
+    if (!is_own.contains(&node) && !is_repeated(node)) {
       insert(arguments, x);
     } else if (nodes.try_emplace(node.id, &node).second) {
       open.insert(open.end(), node.operands.begin(), node.operands.end());
     }
   }
-  Stage stage{.results = std::move(results)};
   std::ranges::copy(std::views::values(arguments), std::back_inserter(stage.arguments));
   std::ranges::copy(std::views::values(nodes), std::back_inserter(stage.nodes));
   return stage;
@@ -60,13 +113,14 @@ Stage stage_of(Values results, int64_t first_id) {
 
 std::vector<Stage> cut_into_stages(std::span<const Node* const> nodes, const Values& results) {
   if (nodes.size() <= kLongestStage) return {};
-  const size_t count = (nodes.size() + kLongestStage - 1) / kLongestStage;
+  const Nodes order = in_order_of_need(nodes);
+  const size_t count = (order.size() + kLongestStage - 1) / kLongestStage;
   ValueSet wanted;
   for (const Value result : results) insert(wanted, result);
   std::vector<Stage> stages;
   for (size_t i = count; i-- > 0;) {
-    const int64_t first_id = nodes[i * nodes.size() / count]->id;
-    Stage stage = stage_of(take_from(wanted, first_id), first_id);
+    const size_t first = i * order.size() / count, end = (i + 1) * order.size() / count;
+    Stage stage = stage_of(std::span(order).subspan(first, end - first), wanted);
     for (const Value argument : stage.arguments) insert(wanted, argument);
     if (!stage.results.empty()) stages.push_back(std::move(stage));
   }
