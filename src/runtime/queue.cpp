@@ -116,7 +116,7 @@ std::shared_ptr<const Completion> Queue::advance() {
       give_up_on(job, error);
     }
   }
-  if (!open_.has_runnable()) history_.clear();
+  open_.has_runnable() ? history_.forget_expired() : history_.clear();
   return nullptr;
 }
 

@@ -41,8 +41,11 @@ def _note_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None
 
 def _take_back(position: int, addresses: list[int]) -> None:
     restored = set(addresses)
+    # An optimizer that wraps another may share its state.
+    done: set[int] = set()
     for optimizer, ends in list(_step_ends.items()):
-        steps = sum(end > position for end in ends)
+        steps = 0 if id(optimizer.state) in done else sum(end > position for end in ends)
+        done.add(id(optimizer.state))
         for group in optimizer.param_groups:
             for param in filter(_XLAC.has_cell, group["params"]):
                 if param.grad is not None and _XLAC.is_lost(param.grad):
