@@ -140,7 +140,7 @@ def use_of(parent):
     match parent:
         case ast.Call(ast.Attribute(ast.Name("settings"), reader)):
             return reader
-        case ast.Subscript(ctx=ast.Store()) | ast.Call(ast.Attribute(_, "setdefault")):
+        case ast.Subscript(ctx=ast.Store()) | ast.Call(ast.Attribute(_, "setdefault" | "pop")):
             return "write"
     return "stray"
 

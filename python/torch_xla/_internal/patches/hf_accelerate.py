@@ -14,23 +14,20 @@ import torch
 from torch_xla._internal.base import settings
 from torch_xla._internal.replicas import host, world
 
-_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
-
 
 def _is_narrowing_wanted() -> bool:
-    return any(map(settings.flag, _NARROWING)) or bool(os.environ.get("ACCELERATE_DOWNCAST_BF16"))
+    is_set_by_user = settings.flag("XLA_USE_BF16") or settings.flag("XLA_DOWNCAST_BF16")
+    return is_set_by_user or bool(os.environ.get("ACCELERATE_DOWNCAST_BF16"))
 
 
 def keep_weights_wide(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    before = {} if _is_narrowing_wanted() else {name: os.environ.get(name) for name in _NARROWING}
+    is_wanted = _is_narrowing_wanted()
     try:
         initialize(*args, **kwargs)
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        if not is_wanted:
+            os.environ.pop("XLA_USE_BF16", None)
+            os.environ.pop("XLA_DOWNCAST_BF16", None)
 
 
 def has_bf16_autocast(is_available: Callable[[bool], bool], ignore_tpu: bool = False) -> bool:
