@@ -99,7 +99,7 @@ def is_linear_algebra(entry):
 @pytest.mark.usefixtures("plain")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 @pytest.mark.parametrize(
-    "entry", filter(is_linear_algebra, entries_for(torch.complex64)), ids=lambda entry: entry.full_name
+    "entry", list(filter(is_linear_algebra, entries_for(torch.complex64))), ids=lambda entry: entry.full_name
 )
 def test_opinfo_in_the_plain_form(entry, dtype):
     assert_matches_cpu(entry, lambda call: call(entry), calls_of(entry, dtype))

@@ -14,8 +14,8 @@ def test_devices_that_wait_in_collectives_leave_threads_for_the_others(tmp_path)
         import torch, torch_xla, torch_xla.distributed.spmd as xs
 
         torch_xla.runtime.use_spmd()
-        left, right, images, filters = torch.ones(64, 64), torch.ones(64, 64), torch.ones(64, 5, 6, 8), torch.ones(5, 2, 3, 3)
-        left, right, images, filters = (x.to("xla") for x in (left, right, images, filters))
+        shapes = (64, 64), (64, 64), (64, 5, 6, 8), (5, 2, 3, 3)
+        left, right, images, filters = (torch.ones(shape).to("xla") for shape in shapes)
         xs.mark_sharding(left, xs.get_1d_mesh("x"), (None, "x"))
         xs.mark_sharding(right, xs.get_1d_mesh("x"), ("x", None))
         for _ in range(100):
