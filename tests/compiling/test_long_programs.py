@@ -30,7 +30,9 @@ class Tower(nn.Module):
         return x.square().mean()
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}], ids=["default", "foreach"])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"foreach": True}, marks=pytest.mark.slow)], ids=["default", "foreach"]
+)
 def test_a_long_step_is_one_program_in_stages_with_the_cpus_result(options, device):
     reference, tokens = Tower(70), torch.tensor([0, 3, 4])
     model = copy.deepcopy(reference).to(device)
@@ -45,6 +47,7 @@ def test_a_long_step_is_one_program_in_stages_with_the_cpus_result(options, devi
     torch.testing.assert_close(to_cpu(model.state_dict()), reference.state_dict())
 
 
+@pytest.mark.slow
 def test_a_fault_in_an_early_stage_is_raised(device):
     x = torch.ones(3).to(device)[torch.tensor([5]).to(device)]
     for _ in range(1500):

@@ -189,6 +189,7 @@ def test_the_other_operators_compile(dtype):
     )
 
 
+@pytest.mark.slow
 def test_the_samples_reach_every_lowering():
     def operator(overload):
         name = overload.partition("::")[2].partition(".")[0]

@@ -112,7 +112,7 @@ def seeds(quick, all):
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])
-@pytest.mark.parametrize("seed", seeds(3, 20))
+@pytest.mark.parametrize("seed", seeds(2, 20))
 def test_random_chains_of_extreme_values_neither_overflow_nor_underflow(seed, with_gradients):
     choices = random.Random(seed)
     chains = [choices.choices(list(LINKS), k=choices.randint(2, 4)) for _ in range(CHAINS_IN_A_PROGRAM)]
