@@ -204,4 +204,8 @@ Values kept_as_written(std::string_view op, Values operands) {
 
 Value kept_as_factor(Value x) { return may_hide(x) && (forms_of(x) & kMask) != 0 ? hidden(x, x) : x; }
 
+Value kept_as_terms(Value x) {
+  return may_hide(x) && is_hazard(kAdd, 0, forms_of(x) & kRoundedProduct, 0) ? hidden(x, x) : x;
+}
+
 }  // namespace lazuli::hlo

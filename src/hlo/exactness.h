@@ -22,4 +22,7 @@ Values kept_as_written(std::string_view op, Values operands);
 // The operand to give a matmul with a vector, which XLA may turn into a multiplication and a sum.
 Value kept_as_factor(Value x);
 
+// The operand to give a sum over axes.
+Value kept_as_terms(Value x);
+
 }  // namespace lazuli::hlo

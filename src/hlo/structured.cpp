@@ -142,7 +142,7 @@ Value reduce_extreme(Value x, const Dims& axes, bool is_maximum) {
 
 Value reduce_sum(Value x, const Dims& axes) {
   const Value own = rewrites().sum(x, axes);
-  return own.defined() ? own : reduce(x, 0, axes, std::plus());
+  return own.defined() ? own : reduce(kept_as_terms(x), 0, axes, std::plus());
 }
 
 Value reduce_max(Value x, const Dims& axes) { return reduce_extreme(x, axes, /*is_maximum=*/true); }
