@@ -1,6 +1,7 @@
 """`linspace` and its relatives have the CPU's very elements wherever those are cut to integers."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -45,6 +46,17 @@ def test_floats_that_are_then_cut():
     assert_equal_on_both(
         [lambda device, each=each: torch.linspace(*each, device=device).long() for each in spans]
     )
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="the CPU's kernel has no FMA"
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+def test_random_spans_agree_to_the_last_bit(dtype):
+    draw = random.Random(0)
+    ends = [(draw.randint(-999, 999), draw.uniform(-1, 1) * 10 ** draw.randint(0, 9)) for _ in range(60)]
+    spans = [(*pair, draw.choice([3, 50, 1001])) for pair in ends]
+    assert_equal_on_both(calls_of(torch.linspace, spans, dtype=dtype))
 
 
 @pytest.mark.filterwarnings("ignore:torch.range")

@@ -15,7 +15,8 @@ from targets.programs import lines_with, operand_dtypes, program
 
 WIDE = torch.float64, torch.complex128
 # Their decomposition asks the device that is running, so they are tested on the stand-in.
-ASK_THE_DEVICE = {"logspace", "logspace.tensor_overload"}
+LOGSPACE, LINSPACE = ({name, f"{name}.tensor_overload"} for name in ("logspace", "linspace"))
+ASK_THE_DEVICE = {torch.float32: LOGSPACE, torch.int64: LOGSPACE | LINSPACE}
 MAKE_FLOAT64_TENSORS = {"quantile", "nanquantile"} if torch.__version__ >= "2.14" else set()
 
 
@@ -24,7 +25,7 @@ def entries(dtype):
     return [
         entry
         for entry in entries_for(dtype)
-        if entry.full_name not in exceptions.FALLBACKS | ASK_THE_DEVICE
+        if entry.full_name not in exceptions.FALLBACKS | ASK_THE_DEVICE[dtype]
         and not exceptions.reason(check, entry.full_name)
     ]
 
@@ -51,13 +52,15 @@ def test_operators(dtype, entry, request):
             assert not any(dtypes & {"i64", "ui64"} for dtypes in operand_dtypes(text, operation)), call
 
 
-def test_logspace_on_a_device_without_float64():
+def test_sequences_on_a_device_without_float64():
     run_python(
         """
-        import torch, torch_xla
-        for dtype in torch.float32, torch.int64:
-            found = torch.logspace(0, 3, 4, dtype=dtype, device="xla")
-            torch.testing.assert_close(found.cpu(), torch.tensor([1, 10, 100, 1000], dtype=dtype))
+        import torch, torch_xla, torch_xla.debug.metrics as met
+        for dtype, fallbacks in (torch.float32, []), (torch.int64, ["aten::linspace", "aten::logspace"]):
+            for function in torch.linspace, torch.logspace:
+                found = function(0, 3, 4, dtype=dtype, device="xla")
+                torch.testing.assert_close(found.cpu(), function(0, 3, 4, dtype=dtype))
+            assert sorted(met.executed_fallback_ops()) == fallbacks
         """,
         **stand_in.settings(platform_name="tpu"),
     )

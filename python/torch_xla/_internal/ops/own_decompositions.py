@@ -5,11 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from torch_xla import _XLAC
-from torch_xla._internal.ops import sparse_gradients
+from torch_xla._internal.ops import sequences, sparse_gradients
 
 aten = torch.ops.aten
 
@@ -17,7 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Indices = Sequence[Tensor | None]
 
 TABLE: dict[OpOverload, Callable[..., Any]] = {
-    aten._embedding_bag_backward.default: sparse_gradients.embedding_bag
+    aten._embedding_bag_backward.default: sparse_gradients.embedding_bag,
+    **sequences.TABLE,
 }
 
 
@@ -97,53 +96,6 @@ def _masked_select_out(x: Tensor, mask: Tensor, *, out: Tensor) -> Tensor:
     if out.dtype != x.dtype:
         raise RuntimeError(f"masked_select: expected out to have dtype {x.dtype}, but got {out.dtype}")
     return torch.cat([_masked_select(x, mask)], out=out)
-
-
-# Time steps and indices are often picked by cutting a short `linspace` of floats.
-_LONGEST_SCHEDULE = 4096
-
-
-def _is_integral(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex())
-
-
-def _from_host(op: OpOverload, *numbers: Any, out: Tensor) -> Tensor:
-    """For a sequence that is cut to integers. Which side of one an element falls on depends on the last bit of a
-    float, and so on how the CPU's kernel was compiled. It reads no tensor, so the step stays one program.
-    """
-    made = op(*numbers, out=torch.empty(0, dtype=out.dtype, device="cpu"))
-    if out.numel() != len(made):
-        out.resize_(len(made))
-    return out.copy_(made.view(out.shape))
-
-
-@_decomposes(aten.linspace.out)
-def _linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Any:
-    if _is_integral(out) or steps <= _LONGEST_SCHEDULE:
-        return _from_host(aten.linspace.out, start, end, steps, out=out)
-    return decomposition_table[aten.linspace.out](start, end, steps, out=out)
-
-
-@_decomposes(aten.logspace.out)
-def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, out: Tensor) -> Any:
-    """PyTorch's own goes through float64 tensors."""
-    if _is_integral(out):
-        return _from_host(aten.logspace.out, start, end, steps, base, out=out)
-    if out.dtype in (torch.float64, torch.complex128) or _XLAC.describe_plugin()["has_float64"]:
-        return decomposition_table[aten.logspace.out](start, end, steps, base, out=out)
-    if out.is_complex():
-        return NotImplemented
-    exponents = torch.linspace(start, end, steps, dtype=torch.float32, device=out.device)
-    return out.resize_(steps).copy_(torch.pow(base, exponents))
-
-
-@_decomposes(aten.range.out)
-def _range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
-    """Like `arange`, but with its end."""
-    if _is_integral(out):
-        return _from_host(aten.range.out, start, end, step, out=out)
-    count = len(aten.range.out(start, end, step, out=torch.empty(0, dtype=out.dtype, device="meta")))
-    return torch.arange(start, start + (count - 0.5) * step, step, out=out)
 
 
 def _triangle(
