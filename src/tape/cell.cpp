@@ -149,29 +149,32 @@ void Cell::store(Recording& recording, Contents contents) {
   replace(recording, std::move(contents));
 }
 
+const std::shared_ptr<CellLink>& Cell::link() {
+  if (!link_) {
+    link_ = std::make_shared<CellLink>();
+    link_->cell = this;
+  }
+  return link_;
+}
+
 void Cell::keep_for_dry_run() {
   DryRun* const dry_run = DryRun::current();
-  if (dry_run == nullptr || kept_ || !dry_run->puts_back(address_)) [[likely]] {
+  if (dry_run == nullptr || is_kept_ || !dry_run->puts_back(address_)) [[likely]] {
     return;
   }
-  kept_ = std::make_shared<Cell*>(this);
-  const auto put_back = [kept = std::weak_ptr(kept_),
-                         state = std::tuple(contents_, is_marked_, marked_views_)] {
-    if (const auto alive = kept.lock()) {
-      Cell& cell = **alive;
-      std::tie(cell.contents_, cell.is_marked_, cell.marked_views_) = state;
-      cell.kept_.reset();
+  is_kept_ = true;
+  const auto put_back = [link = link(), state = std::tuple(contents_, is_marked_, marked_views_)] {
+    const std::scoped_lock lock(link->mutex);
+    if (Cell* const cell = link->cell) {
+      std::tie(cell->contents_, cell->is_marked_, cell->marked_views_) = state;
+      cell->is_kept_ = false;
     }
   };
   dry_run->on_end(put_back, contents_.datum);
 }
 
 void Cell::keep_in_history(Recording& recording) {
-  if (!link_) {
-    link_ = std::make_shared<CellLink>();
-    link_->cell = this;
-  }
-  recording.history().add({link_, Tape::position(), process::thread_number(), contents_.datum,
+  recording.history().add({link(), Tape::position(), process::thread_number(), contents_.datum,
                            contents_.layout, contents_.narrowed});
 }
 

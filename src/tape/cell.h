@@ -76,6 +76,7 @@ class Cell {
   friend class History;
   using MarkedView = std::pair<Hash, hlo::ShardingRef>;
 
+  const std::shared_ptr<CellLink>& link();
   void keep_for_dry_run();
   void keep_in_history(Recording& recording);
   hlo::ShardingRef mark_of(const View& view) const;
@@ -89,9 +90,8 @@ class Cell {
   Contents contents_;
   bool is_marked_ = false;
   std::vector<MarkedView> marked_views_;
-  // Set while a dry run has the state to put back. The cell may be gone by then.
-  std::shared_ptr<Cell*> kept_;
-  std::shared_ptr<CellLink> link_;  // Null until the history first has an old value of it.
+  bool is_kept_ = false;            // Whether a dry run has the state to put back.
+  std::shared_ptr<CellLink> link_;  // Made on demand, for what may outlive the cell.
 };
 
 }  // namespace lazuli::tape
