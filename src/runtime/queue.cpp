@@ -46,7 +46,8 @@ bool makes_large_array(const tape::Op& op) {
 }
 
 // The error that has taken one of these values, if any.
-std::shared_ptr<const Error> loss_among(std::span<const tape::DatumRef> data) {
+// A loss, or the error of a launch that has ended.
+std::shared_ptr<const Error> failure_among(std::span<const tape::DatumRef> data) {
   for (const tape::DatumRef& datum : data) {
     if (datum->loss) return datum->loss;
     if (!datum->buffer) continue;
@@ -178,7 +179,7 @@ bool Queue::replay(Job& job) {
     const bool is_suspect = reports_.is_suspect(job.tape, record);
     if (!is_suspect && backend_.replay(job.tape, record, *hardware_.front())) {
       job.tape.release(next++);
-    } else if (const auto loss = loss_among(job.tape.operands(record))) {
+    } else if (const auto loss = failure_among(job.tape.operands(record))) {
       for (const tape::DatumRef& result : job.tape.results(record)) result->loss = loss;
       job.tape.release(next++);
     } else {
