@@ -103,6 +103,13 @@ def test_ranks_on_gpus_split_no_communicators_unless_told_to(monkeypatch, given,
     assert os.environ["XLA_FLAGS"] == given + added
 
 
+def test_a_file_of_flags_is_kept_when_a_default_is_added(monkeypatch, tmp_path):
+    (tmp_path / "my flags").write_text("--xla_dump_to=x\n")
+    monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "my flags"))
+    cuda.CudaPlugin().configure_multiprocess(0, 2)
+    assert os.environ["XLA_FLAGS"] == "--xla_dump_to=x --xla_gpu_enable_nccl_comm_splitting=false"
+
+
 def test_only_googles_accelerators_count_as_tpus(tmp_path, monkeypatch):
     for i, (vendor, device) in enumerate([("0x1ae0", "0x0063"), ("0x1ae0", "0x0042"), ("0x10de", "0x0063")]):
         (tmp_path / str(i)).mkdir()

@@ -68,6 +68,9 @@ def packaged_file(package: str, name: str) -> str:
 def add_default_flag(variable: str, flag: str, value: str) -> None:
     """Adds to a variable that holds a command line, unless the user has given the flag."""
     given = os.environ.get(variable, "")
+    # XLA takes what starts with no dash for the name of a file of flags.
+    if variable == "XLA_FLAGS" and given.strip() and not given.lstrip().startswith("-"):
+        given = Path(given).read_text(encoding="utf-8-sig").strip()
     if not any(word.lstrip("-").partition("=")[0] in (flag, f"no{flag}") for word in given.split()):
         os.environ[variable] = f"{given} --{flag}={value}".lstrip()
 
