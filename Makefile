@@ -7,6 +7,8 @@ BUILD := build/$(if $(TORCH),torch-$(TORCH),dev)
 BIN := $(abspath $(VENV))/bin
 CALLERS_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := python -m pytest -n auto --dist loadgroup
 WITH_CUDA_COMPILER := PYTHONPATH="$(abspath $(VENV))/extra/cuda-compiler"
