@@ -63,6 +63,7 @@ def test_only_what_depends_on_failed_work_is_lost():
         dependent.cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

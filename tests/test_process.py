@@ -45,6 +45,7 @@ def test_computing_prints_nothing():
     assert done.stdout + done.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "metric"),
     [(LONG_COMPILE, "CompileTime"), (LONG_RUN, "TransferFromDeviceTime")],

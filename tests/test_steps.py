@@ -96,6 +96,7 @@ def test_a_buffer_that_another_tensor_needs_is_not_donated(x):
     assert (snapshot.tolist(), x.tolist()) == ([1, 2, 3], [2, 3, 4])
 
 
+@pytest.mark.slow
 def test_the_cache_forgets_its_least_recently_used_program():
     run_python(
         """

@@ -84,7 +84,7 @@ def check_training(model, batch, make_optimizer, steps):
             lambda: workloads.distilgpt2(16, n_layer=1, n_embd=24, vocab_size=99, **NO_DROPOUT),
             id="small-distilgpt2",
         ),
-        small_transformers_resnet,
+        slow(small_transformers_resnet),
         slow(workloads.mlp),
         slow(workloads.gpt),
         slow(workloads.resnet),

@@ -68,6 +68,7 @@ def test_an_unplanned_flush_names_its_line_and_cause(said):
     assert "aten::nonzero runs on the CPU" in said()
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_compiling_warns_once():
     program = """
         import warnings, torch, torch_xla

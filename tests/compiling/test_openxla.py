@@ -124,6 +124,7 @@ def test_a_checkpoint_recomputes_with_the_same_mask():
     torch.testing.assert_close(x.grad.cpu(), 2 * y.detach().cpu())
 
 
+@pytest.mark.slow
 @on_devices()
 def test_shardings_pass_through():
     x, weight = torch.randn(8, 4), torch.randn(4, 8)
@@ -133,6 +134,7 @@ def test_shardings_pass_through():
     assert (spec_of(result), spec_of(split)) == (spec_for("x", "y"), spec_for(None, "y"))
 
 
+@pytest.mark.slow
 def test_collectives_run_inside():
     program = """
         import torch, torch.distributed as dist, torch_xla, torch_xla.core.xla_model as xm

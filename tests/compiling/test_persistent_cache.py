@@ -54,6 +54,7 @@ def run_new_program(length=None):
     return length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -104,6 +105,7 @@ def test_the_oldest_entries_make_room_and_other_files_stay(folder, monkeypatch):
     assert entry.exists() and (folder / "notes.txt").exists()
 
 
+@pytest.mark.slow
 def test_ranks_share_a_folder(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(

@@ -199,6 +199,7 @@ def test_a_step_under_compile_uses_the_compiler_at_once():
     assert (replays(), compiles()) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_seeded_run_repeats_bit_for_bit():
     program = """
         import random, torch, torch_xla

@@ -23,7 +23,7 @@ FLOAT32_ENTRIES = entries_for(torch.float32)
 OTHER_DTYPES = ["float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "complex64"]
 
 
-@pytest.mark.parametrize("entry", cases("float32", FLOAT32_ENTRIES, quick_share=0.25))
+@pytest.mark.parametrize("entry", cases("float32", FLOAT32_ENTRIES, quick_share=0.12))
 def test_float32(entry):
     assert_matches_cpu(entry, lambda call: call(entry), calls_of(entry, torch.float32))
     assert bool(met.executed_fallback_ops()) == (entry.full_name in exceptions.FALLBACKS)
@@ -57,7 +57,7 @@ def with_elements_for_positions(entry, call):
     [
         pytest.param(getattr(torch, name), *case.values, id=f"{name}-{case.id}", marks=case.marks)
         for name in OTHER_DTYPES
-        for case in cases(name, entries_for(getattr(torch, name)), quick_share=0.025)
+        for case in cases(name, entries_for(getattr(torch, name)), quick_share=0.015)
     ],
 )
 def test_other_dtypes(dtype, entry):
@@ -88,7 +88,9 @@ def gradients_of(entry):
     return gradients
 
 
-@pytest.mark.parametrize("entry", cases("gradients", filter(has_gradients, FLOAT32_ENTRIES), quick_share=0.1))
+@pytest.mark.parametrize(
+    "entry", cases("gradients", filter(has_gradients, FLOAT32_ENTRIES), quick_share=0.06)
+)
 def test_gradients(entry):
     assert_matches_cpu(entry, gradients_of(entry), calls_of(entry, torch.float32, requires_grad=True))
 
@@ -148,7 +150,7 @@ def has_error_inputs(entry):
     return entry.error_inputs_func and any(entry.error_inputs("cpu"))
 
 
-@pytest.mark.parametrize("entry", cases("errors", filter(has_error_inputs, ENTRIES), quick_share=0.4))
+@pytest.mark.parametrize("entry", cases("errors", filter(has_error_inputs, ENTRIES), quick_share=0.15))
 def test_error_inputs_raise_the_same_type(entry):
     wrong = []
     for bad in entry.error_inputs("cpu"):

@@ -18,13 +18,13 @@ def replaying(monkeypatch):
     return make_graph_new()
 
 
-@pytest.mark.parametrize("entry", cases("replay", ENTRIES, quick_share=0.3))
+@pytest.mark.parametrize("entry", cases("replay", ENTRIES, quick_share=0.15))
 def test_values(entry):
     assert_matches_cpu(entry, lambda call: call(entry), calls_of(entry, torch.float32))
 
 
 @pytest.mark.parametrize(
-    "entry", cases("replayed_gradients", filter(has_gradients, ENTRIES), quick_share=0.2)
+    "entry", cases("replayed_gradients", filter(has_gradients, ENTRIES), quick_share=0.1)
 )
 def test_gradients(entry):
     assert_matches_cpu(entry, gradients_of(entry), calls_of(entry, torch.float32, requires_grad=True))
@@ -32,7 +32,7 @@ def test_gradients(entry):
 
 @pytest.mark.parametrize(
     "entry",
-    cases("replayed_in_place", [entry for entry in ENTRIES if entry.inplace_variant], quick_share=0.2),
+    cases("replayed_in_place", [entry for entry in ENTRIES if entry.inplace_variant], quick_share=0.1),
 )
 def test_in_place(entry):
     assert_matches_cpu(

@@ -23,6 +23,7 @@ def test_each_stage_changes_just_what_the_table_lists_for_it():
     assert report == {stage: {"unlisted": [], "not made": []} for stage in report}
 
 
+@pytest.mark.slow
 def test_work_on_the_cpu_runs_as_without_the_import():
     without, imported, in_use = output_of("cpu_job.py")
     assert imported == without
@@ -43,6 +44,7 @@ def test_every_module_of_pytorch_imports_in_any_order():
     assert failures == dict.fromkeys(failures, failures["without"])
 
 
+@pytest.mark.slow
 def test_the_first_use_may_come_inside_what_is_patched_for_it():
     run_python("""
         import torch, torch_xla
@@ -73,6 +75,7 @@ def test_a_bare_import_brings_the_process_group_and_the_quantized_operators():
     """)
 
 
+@pytest.mark.slow
 def test_a_compiled_function_may_be_the_first_use():
     run_python("""
         import torch, torch_xla

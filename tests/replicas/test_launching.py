@@ -77,6 +77,7 @@ def results(folder):
     return [path.read_text() for path in folder.glob("result*")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_job_runs_silently_with_one_device_a_rank(tmp_path, method):
     with launched("succeed", tmp_path, method) as job:
@@ -84,6 +85,7 @@ def test_a_job_runs_silently_with_one_device_a_rank(tmp_path, method):
     assert results(tmp_path) == ["3 [(0, 0), (0, 1)] [device(type='xla', index=0)]"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["ours", "torchrun"])
 def test_a_rank_that_drops_its_last_collective_still_takes_part(tmp_path, launcher):
     scenario = "drop_the_last_result", tmp_path
@@ -112,6 +114,7 @@ def test_a_failed_rank_ends_the_job_and_is_named(tmp_path, scenario, words):
     assert ("lost the connection" in output) == (scenario == "return_early")
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_arrives_is_named_after_the_timeout(tmp_path):
     with launched("never_arrive", tmp_path, CPU_NUM_DEVICES="3", LAZULI_COLLECTIVE_TIMEOUT="4") as job:
         status, output = finish(job, tmp_path, size=3)
@@ -128,6 +131,7 @@ def listening_addresses(pid):
     return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGINT), (os.kill, signal.SIGKILL)]
 )
@@ -161,6 +165,7 @@ def test_a_launch_can_be_joined_later():
         assert (job.communicate(timeout=PATIENCE)[0].count("2"), job.returncode) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_launch_that_is_never_joined_still_runs_and_reports():
     code = "import torch_xla.distributed.xla_multiprocessing as xmp; xmp.spawn(divmod, (0,), join=False)"
     with started(sys.executable, "-c", code) as job:

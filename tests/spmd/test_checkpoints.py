@@ -72,6 +72,7 @@ def test_pytorchs_own_planners_work_too(tmp_path):
     assert_close(target["a"], WHOLE)
 
 
+@pytest.mark.slow
 @on_devices()
 def test_a_checkpoint_loads_in_plain_pytorch(tmp_path):
     manager, tensor = CheckpointManager(tmp_path, 1), sharded(WHOLE.bfloat16(), "x", "y")
@@ -162,6 +163,7 @@ def test_a_background_saves_failure_is_raised_once_and_loses_nothing(tmp_path):
     assert manager.all_steps() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_save_that_is_killed_anywhere_leaves_a_whole_checkpoint(tmp_path, step):
     """Forks a saver for each change to the files, and kills it just before that change."""

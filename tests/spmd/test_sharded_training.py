@@ -45,9 +45,13 @@ def train(model, optimizer, batch):
 
 
 @pytest.mark.parametrize(
-    "size", [pytest.param(SMALL, id="small"), pytest.param({}, id="full", marks=pytest.mark.slow)]
+    ("strategy", "size"),
+    [
+        pytest.param(each, size, id=f"{each}-{name}", marks=[] if is_quick else pytest.mark.slow)
+        for each in MESHES
+        for name, size, is_quick in [("small", SMALL, each == "2x4"), ("full", {}, False)]
+    ],
 )
-@pytest.mark.parametrize("strategy", MESHES)
 @on_devices()
 def test_gpt_follows_the_losses_of_the_cpu(strategy, size):
     plain, batch = gpt(**size)

@@ -35,7 +35,7 @@ def entries(dtype):
     [
         pytest.param(dtype, *case.values, id=f"{dtype}-{case.id}", marks=case.marks)
         for dtype in (torch.float32, torch.int64)
-        for case in cases(f"tpu {dtype}", entries(dtype), quick_share=0.1)
+        for case in cases(f"tpu {dtype}", entries(dtype), quick_share=0.05)
     ],
 )
 def test_operators(dtype, entry, request):
@@ -66,6 +66,7 @@ def test_sequences_on_a_device_without_float64():
     )
 
 
+@pytest.mark.slow
 def test_the_forms_that_only_a_tpu_gets_are_exact():
     tests = Path(__file__).parent.parent / "operators" / "test_integer_windows.py"
     settings = environment(TEST_DEVICE="VENDOR", **stand_in.settings(platform_name="tpu"))

@@ -72,6 +72,7 @@ def save_each_kind(folder):
     CheckpointManager(folder / "steps", 1, chkpt_on_preemption=False).save(2, data)
 
 
+@pytest.mark.slow
 def test_the_next_save_removes_what_a_killed_one_left(stalled_saves, tmp_path):
     (tmp_path / ".notes.partial").touch()
     (tmp_path / "steps" / "7").mkdir()
@@ -83,6 +84,7 @@ def test_the_next_save_removes_what_a_killed_one_left(stalled_saves, tmp_path):
     assert sorted(os.listdir(tmp_path / "steps")) == ["2", "7"]
 
 
+@pytest.mark.slow
 def test_a_save_that_another_process_is_making_is_left_alone(stalled_saves, tmp_path):
     save_each_kind(tmp_path)
     stalled_saves.communicate(b"\n")
