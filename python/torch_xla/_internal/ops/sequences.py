@@ -22,7 +22,7 @@ _HOST_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def _is_integral(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    return not (x.is_floating_point() or x.is_complex())
 
 
 def _has_float64() -> bool:
@@ -73,10 +73,11 @@ def _linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Any:
         return _write(_evenly_spaced(start, end, steps, out.dtype, out.device), out)
     if not _is_integral(out):
         return decomposition_table[aten.linspace.out](start, end, steps, out=out)
-    # The CPU's kernel refuses an end that does not fit.
-    limits = torch.iinfo(out.dtype)
-    if not (_has_float64() and all(limits.min <= each <= limits.max for each in (start, end))):
+    if not _has_float64() or out.dtype == torch.bool:
         return NotImplemented
+    limits = torch.iinfo(out.dtype)
+    if not all(limits.min <= each <= limits.max for each in (start, end)):
+        return NotImplemented  # The CPU's kernel wraps some such ends around, and refuses the others.
     return _write(_evenly_spaced(int(start), int(end), steps, torch.float64, out.device), out)
 
 
