@@ -20,6 +20,11 @@ def triangular(a):
     return a / 4 + eye_like(a)
 
 
+def cholesky_factor(a):
+    """LAPACK's inverse takes the diagonal to be real, as that of any such factor is."""
+    return triangular(a - eye_like(a) * (a - a.conj()) / 2)
+
+
 def square_root(a, triangle):
     values, vectors = linalg.eigh(a @ a.mH, triangle)
     return values, vectors * values.sqrt().unsqueeze(-2) @ vectors.mH
@@ -49,7 +54,7 @@ OF_SQUARE_MATRICES = {
     ],
     "cholesky": lambda a: [linalg.cholesky(a @ a.mH, upper=upper) for upper in (False, True)],
     "cholesky_solve": lambda a: torch.cholesky_solve(a, triangular(a)),
-    "cholesky_inverse": lambda a: torch.cholesky_inverse(triangular(a), upper=True),
+    "cholesky_inverse": lambda a: torch.cholesky_inverse(cholesky_factor(a), upper=True),
     "solve": lambda a: [linalg.solve(a, a.sum(-1) + 1), linalg.solve(a, a * a, left=False)],
     "lu_solve": lu_solves,
     "inv": linalg.inv,
