@@ -167,9 +167,10 @@ def is_as_accurate(actual, expected, exact, rtol, atol):
     """
     if exact.shape != expected.shape or actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
+    overflows_rightly = actual.isinf() & (actual == exact.to(actual.dtype))
     actual, expected = actual.to(exact.dtype), expected.to(exact.dtype)
     cpu_error = (expected - exact).abs().nan_to_num(nan=0, posinf=0).max().item()
-    agrees = torch.isclose(actual, expected, rtol, atol, equal_nan=True)
+    agrees = overflows_rightly | torch.isclose(actual, expected, rtol, atol, equal_nan=True)
     return bool((agrees | torch.isclose(actual, exact, rtol, atol + cpu_error, equal_nan=True)).all())
 
 
