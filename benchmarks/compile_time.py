@@ -4,9 +4,11 @@ The layers are tiny, so that compiling is all of the time.
 """
 
 import argparse
+import functools
 import inspect
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -26,11 +28,11 @@ IMPLEMENTATIONS: dict[str, dict[str, bool]] = {
 }
 
 
-def seconds_to_compile(optimizer_name: str, implementation: str, layers: int) -> float:
+def seconds_to_compile(optimizer_name: str, implementation: str, layers: int, batch: int = 4) -> float:
     """Processor time, over all threads."""
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))).to("xla")
     optimizer = getattr(torch.optim, optimizer_name)(model.parameters(), **IMPLEMENTATIONS[implementation])
-    model(torch.randn(4, 8).to("xla")).sum().backward()
+    model(torch.randn(batch, 8).to("xla")).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     start = time.process_time()
@@ -39,9 +41,14 @@ def seconds_to_compile(optimizer_name: str, implementation: str, layers: int) ->
 
 
 def measure(optimizer_name: str, implementation: str) -> tuple[float, float]:
-    """The first compile of a process also starts the compiler, and is not counted."""
-    _, few, many = (seconds_to_compile(optimizer_name, implementation, layers) for layers in (2, FEW, MANY))
-    return few, many
+    """The short model compiles several times on each side of the long one, so that both meet the machine's drift."""
+    seconds = functools.partial(seconds_to_compile, optimizer_name, implementation)
+    seconds(2)  # The first compile of a process also starts the compiler.
+    # Each batch size is another program.
+    before = [seconds(FEW, batch) for batch in (2, 3, 4)]
+    many = seconds(MANY)
+    after = [seconds(FEW, batch) for batch in (5, 6, 7)]
+    return statistics.mean(before + after), many
 
 
 def main() -> None:
@@ -62,7 +69,7 @@ def main() -> None:
                 rounds = [
                     pool.submit(measure, name, implementation).result() for _ in range(arguments.rounds)
                 ]
-                few, many = map(min, zip(*rounds, strict=True))
+                few, many = map(statistics.mean, zip(*rounds, strict=True))
                 print(
                     f"| {name}, {implementation} | {few:.2f} | {many:.1f} | {many / few:.1f}x |", flush=True
                 )
