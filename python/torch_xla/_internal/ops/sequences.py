@@ -18,7 +18,7 @@ from torch_xla import _XLAC
 
 aten = torch.ops.aten
 
-_HOST_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+_HOST_FLOATS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def _is_integral(x: Tensor) -> bool:
