@@ -46,7 +46,6 @@ bool makes_large_array(const tape::Op& op) {
 }
 
 // The error that has taken one of these values, if any.
-// A loss, or the error of a launch that has ended.
 std::shared_ptr<const Error> failure_among(std::span<const tape::DatumRef> data) {
   for (const tape::DatumRef& datum : data) {
     if (datum->loss) return datum->loss;
