@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import to_cpu, to_device
 
+import torch_xla
 import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_op_registry as xor
 from torch_xla.core.xla_builder import Op, Type
@@ -185,3 +186,57 @@ def test_jax_functions_whose_helpers_have_one_name_stay_apart():
     x = torch.tensor([1.0, 2.0], device="xla")
     doubled, raised = (xb.call_jax(calling(inner), (x,)) for inner in (lambda y: y * 2, lambda y: y + 1))
     assert (doubled + raised).tolist() == [7, 12]
+
+
+def test_gather_and_scatter_take_xlas_dimension_numbers():
+    def pick_and_add(x, pairs, rows):
+        numbers = {"collapsed_slice_dims": [0, 1], "start_index_map": [0, 1], "index_vector_dim": 1}
+        picked = xb.mkop("Gather", (x.op, pairs.op), offset_dims=[], slice_sizes=[1, 1], **numbers)
+        as_columns = x.gather(rows, [0], [0], [0], 1)
+        added = x.scatter(pairs, picked, lambda old, new: old + new, [], [0, 1], [0, 1], 1)
+        return Op.tuple([picked, as_columns, added])
+
+    x, pairs, rows = torch.randn(3, 4), torch.tensor([[0, 1], [2, 3], [0, 1]]), torch.tensor([2, 0])
+    picked = x[*pairs.T]
+    torch.testing.assert_close(
+        to_cpu(xor.register("pick_and_add", pick_and_add)(*to_device((x, pairs, rows)))),
+        [picked, x[rows].T, x.index_put((*pairs.T,), picked, accumulate=True)],
+    )
+
+
+def test_dimension_numbers_that_do_not_fit_are_refused():
+    x, rows = Op(torch.ones(3, 4).to("xla")), Op(torch.tensor([2, 0]).to("xla"))
+    for call, message in (
+        (lambda: x.gather(rows, [1], [0], [0, 1], 1), r"cannot index the dimensions \[0, 1\]"),
+        (lambda: x.gather(rows, [], [0], [0], 1), "keeps 1 dimensions"),
+        (lambda: x.gather(rows, [1], [0], [0], 1, slice_sizes=[1, 5]), r"slices of \[1, 5\]"),
+        (lambda: x.scatter(rows, x, Op.max, [1], [0], [0], 1), r"must have the shape \[2\]"),
+        (lambda: xb.mkop("Fft", [x.op]), "no operation 'Fft'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_operations_can_be_asked_for_by_xlas_names():
+    def by_name(x):
+        iota = xb.mkleaf("Iota", x.builder(), shape=x.shape().shape, iota_dimension=0)
+        one = xb.mkleaf("Constant", x.builder(), value=torch.tensor(1))
+        joined = xb.mkop("ConcatInDim", [xb.mkop("Sub", [x.op, iota.op]).op, x.op], dimension=0)
+        part = xb.mkop("DynamicSlice", [joined.op], start_indices=[one.op], slice_sizes=[3])
+        return xb.mkop("Convert", [xb.mkop("Log1p", [part.op]).op], to_type=Type.F16)
+
+    result = xor.register("by_name", by_name)(torch.tensor([4.0, 6.0]).to("xla"))
+    torch.testing.assert_close(result.cpu(), torch.tensor([5.0, 4.0, 6.0]).log1p().half())
+
+
+def test_a_serialized_module_becomes_a_computation():
+    traced = torch.ones(2, 3).to("xla")
+    context = torch_xla._XLAC.lowering.LoweringContext()
+    context.build([traced.erf(), traced.sum(1) > 0])
+    computation = xb.computation_from_module_proto("both", context.hlo())
+    x = torch.randn(2, 3)
+    results = xor.register("both", lambda x: Op.call(computation, [x], x.builder()))(x.to("xla"))
+    torch.testing.assert_close(to_cpu(results), [x.erf(), x.sum(1) > 0])
+    for damaged in b"", b"no module", context.hlo()[:99]:
+        with pytest.raises(ValueError, match="damaged is not a valid module"):
+            xb.computation_from_module_proto("damaged", damaged)

@@ -7,10 +7,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_xla import _XLAC
+from torch_xla._internal.builder.by_name import mkleaf as mkleaf
+from torch_xla._internal.builder.by_name import mkop as mkop
 from torch_xla._internal.builder.computations import Builder, Computation
 from torch_xla._internal.builder.op import Op as Op
 from torch_xla._internal.builder.op import create_computation as create_computation
 from torch_xla._internal.builder.op import mkparam as mkparam
+from torch_xla._internal.builder.protos import computation_from_module_proto as computation_from_module_proto
 from torch_xla._internal.builder.shapes import Shape as Shape
 from torch_xla._internal.builder.shapes import Type as Type
 from torch_xla._internal.builder.shapes import shape_of

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import builtins
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_xla import _XLAC
-from torch_xla._internal.builder import shapes, windows
+from torch_xla._internal.builder import indexing, shapes, windows
 from torch_xla._internal.builder.computations import Builder, Computation, placeholder
 from torch_xla._internal.builder.shapes import Shape
 from torch_xla._internal.builder.windows import Padding
@@ -20,6 +22,8 @@ from torch_xla._internal.interop import mlir
 
 _Body = Computation | Callable[..., Any]
 _Ints = Sequence[int]
+# By tensor, since `Op(x.op)` must find the parameters of `x`. Weak, since a builder holds those.
+_builders = WeakIdKeyDictionary()
 
 
 def _on_tensors(function: Any, *names: str) -> Callable[..., Op]:
@@ -66,7 +70,10 @@ class Op:
     """An array or a tuple. `op` is the tensor, or the tuple of them, that it stands for."""
 
     def __init__(self, op: Any, builder: Builder | None = None) -> None:
-        self.op, self._builder = op, builder or Builder("")
+        tensors = [each for each in tree_leaves(op) if isinstance(each, Tensor)]
+        known = (_builders[each]() for each in tensors if each in _builders)
+        self.op, self._builder = op, builder or next(filter(None, known), None) or Builder("")
+        _builders.update((each, weakref.ref(self._builder)) for each in tensors)
 
     def _new(self, value: Any) -> Op:
         return Op(value, self._builder)
@@ -173,6 +180,40 @@ class Op:
         return self._new(
             _plain("stablehlo.dynamic_update_slice", self.op, update.op, *(x.op for x in start_indices))
         )
+
+    def gather(
+        self,
+        start_indices: Op,
+        offset_dims: _Ints,
+        collapsed_slice_dims: _Ints,
+        start_index_map: _Ints,
+        index_vector_dim: int,
+        indices_are_sorted: bool | None = None,
+        slice_sizes: _Ints | None = None,
+    ) -> Op:
+        """By default a slice has one element along the indexed and collapsed dimensions, and all along the others."""
+        if slice_sizes is None:
+            narrow = {*start_index_map, *collapsed_slice_dims}
+            slice_sizes = [1 if axis in narrow else size for axis, size in enumerate(self.op.shape)]
+        numbers = offset_dims, collapsed_slice_dims, start_index_map, index_vector_dim
+        return self._new(indexing.gather(self.op, start_indices.op, *numbers, slice_sizes))
+
+    def scatter(
+        self,
+        scatter_indices: Op,
+        updates: Op,
+        computation: _Body,
+        update_window_dims: _Ints,
+        inserted_window_dims: _Ints,
+        scatter_dims_to_operand_dims: _Ints,
+        index_vector_dim: int,
+        indices_are_sorted: bool | None = None,
+        unique_indices: bool | None = None,
+    ) -> Op:
+        """The computation takes an element and its update. The last two arguments are hints, and have no effect."""
+        combine = self._of_scalars("scatter", computation, [self] * 2)
+        numbers = update_window_dims, inserted_window_dims, scatter_dims_to_operand_dims, index_vector_dim
+        return self._new(indexing.scatter((self.op, scatter_indices.op, updates.op), combine, *numbers))
 
     def pad(self, value: Op, config: Sequence[_Ints]) -> Op:
         """`config` has the amounts before, after and between the elements of each dimension."""
