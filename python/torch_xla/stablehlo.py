@@ -14,9 +14,11 @@ from torch_xla._internal.export import conversion, files, nesting
 from torch_xla._internal.export.bundle import InputLocation as InputLocation
 from torch_xla._internal.export.bundle import StableHLOFunc as StableHLOFunc
 from torch_xla._internal.export.bundle import StableHLOFunctionMeta as StableHLOFunctionMeta
+from torch_xla._internal.export.bundle import StableHLOJSONSerializer as StableHLOJSONSerializer
 from torch_xla._internal.export.bundle import StableHLOModelBundle as StableHLOModelBundle
 from torch_xla._internal.export.bundle import VariableSignature as VariableSignature
 from torch_xla._internal.export.bundle import VariableType as VariableType
+from torch_xla._internal.export.bundle import stablehlo_obj_hook as stablehlo_obj_hook
 from torch_xla._internal.interop import mlir
 
 

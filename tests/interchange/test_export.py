@@ -11,6 +11,7 @@ from support import run_python, to_cpu
 from torch import nn
 
 import torch_xla.core.xla_model as xm
+from torch_xla import stablehlo
 from torch_xla.experimental import xla_marker
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
@@ -279,3 +280,10 @@ def test_the_operators_of_an_allowed_namespace_become_custom_calls():
     )
     assert b"vendor.route.default" in exported.get_stablehlo_bytecode()
     assert StableHLOExportOptions().custom_ops_allowed_in_graph == set()
+
+
+def test_a_functions_description_goes_through_json():
+    program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+    (function,) = stablehlo.exported_program_to_stablehlo(program)._bundle.stablehlo_funcs
+    text = json.dumps({"kept": function}, cls=stablehlo.StableHLOJSONSerializer)
+    assert json.loads(text, object_hook=stablehlo.stablehlo_obj_hook) == {"kept": function}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 from typing import Any
 
 import torch
@@ -107,3 +108,28 @@ class StableHLOModelBundle:
     state_dict: dict[str, torch.Tensor]
     additional_constants: list[torch.Tensor]
     stablehlo_funcs: list[StableHLOFunc]
+
+
+class StableHLOJSONSerializer(json.JSONEncoder):
+    """Writes a `StableHLOFunc` or any of its parts, as in `json.dumps(meta, cls=StableHLOJSONSerializer)`."""
+
+    def default(self, obj: Any) -> Any:
+        """Returns a dataclass's fields by name."""
+        is_record = dataclasses.is_dataclass(type(obj))
+        return dataclasses.asdict(obj) if is_record else super().default(obj)
+
+
+def stablehlo_obj_hook(dct: dict[str, Any]) -> Any:
+    """Reads those back, as in `json.loads(text, object_hook=stablehlo_obj_hook)`. Any other object stays a dict."""
+    for kind in StableHLOFunc, StableHLOFunctionMeta, VariableSignature, InputLocation:
+        if dct.keys() == {field.name for field in dataclasses.fields(kind)}:
+            fields = {name: _FIELD_READERS.get(name, lambda same: same)(value) for name, value in dct.items()}
+            return kind(**fields)
+    return dct
+
+
+def _pairs(lists: list[list[Any]]) -> list[tuple[Any, ...]]:
+    return list(map(tuple, lists))
+
+
+_FIELD_READERS: dict[str, Any] = {"type_": VariableType, "fixed_inputs": _pairs, "fixed_outputs": _pairs}

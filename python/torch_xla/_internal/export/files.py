@@ -14,12 +14,12 @@ import torch
 
 from torch_xla._internal.base import file_names, scratch
 from torch_xla._internal.export.bundle import (
-    InputLocation,
     StableHLOFunc,
     StableHLOFunctionMeta,
+    StableHLOJSONSerializer,
     StableHLOModelBundle,
     VariableSignature,
-    VariableType,
+    stablehlo_obj_hook,
 )
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ def _write(bundle: StableHLOModelBundle, folder: Path) -> None:
     for function in bundle.stablehlo_funcs:
         stem = f"functions/{file_names.encode(function.meta.name)}"
         put(f"{stem}.mlir", function.text.encode())
-        put(f"{stem}.meta", json.dumps(dataclasses.asdict(function.meta)).encode())
+        put(f"{stem}.meta", json.dumps(function.meta, cls=StableHLOJSONSerializer).encode())
     manifest = {
         "format_version": FORMAT_VERSION,
         "functions": [function.meta.name for function in bundle.stablehlo_funcs],
@@ -137,16 +137,10 @@ class _Reader:
         return stored.view(VariableSignature([], dtype).type[1])
 
     def function(self, stem: str) -> StableHLOFunc:
-        fields = json.loads(self.read(f"{stem}.meta", is_text=True))
-        for name in ("input_signature", "output_signature"):
-            fields[name] = [VariableSignature(**entry) for entry in fields[name]]
-        fields["input_locations"] = [
-            InputLocation(**{**entry, "type_": VariableType(entry["type_"])})
-            for entry in fields["input_locations"]
-        ]
-        return StableHLOFunc(
-            StableHLOFunctionMeta(**fields), self.read(f"{stem}.mlir", is_text=True).decode()
-        )
+        meta = json.loads(self.read(f"{stem}.meta", is_text=True), object_hook=stablehlo_obj_hook)
+        if not isinstance(meta, StableHLOFunctionMeta):
+            raise DamagedExportError(f"{self.folder / stem}.meta does not describe a function")
+        return StableHLOFunc(meta, self.read(f"{stem}.mlir", is_text=True).decode())
 
 
 def _endings(contents: bytes, is_text: bool) -> list[bytes]:
