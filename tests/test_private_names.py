@@ -49,6 +49,33 @@ def test_a_tpu_tells_its_version(monkeypatch):
         tpu.version()
 
 
+def test_the_hosts_of_a_slice_are_counted(monkeypatch):
+    assert torch_xla.tpu.num_tpu_workers() == 1
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b,c,d")
+    assert torch_xla.tpu.num_tpu_workers() == 4
+
+
+def test_the_version_module_has_the_packages_version():
+    from torch_xla import version
+
+    assert (version.__version__, version.__torch_gitrev__) == (
+        torch_xla.__version__,
+        torch.version.git_version,
+    )
+
+
+@pytest.mark.parametrize(
+    ("grid", "expected"),
+    [((2, 4, 1), [[0, 2, 4, 6, 7, 5, 3, 1]]), ((2, 2, 2), [[0, 1, 3, 2, 6, 7, 5, 4]]), ((8, 1, 1), None)],
+)
+def test_eight_chips_are_put_in_a_ring(grid, expected, monkeypatch):
+    assert torch_xla.xmp.create_optimized_replica_groups() is None
+    places = [[x, y, z] for z in range(grid[2]) for y in range(grid[1]) for x in range(grid[0])]
+    monkeypatch.setattr(torch_xla.xmp.host, "mesh_reduce", lambda *_: places)
+    with torch_xla.xmp.world.imagined(8):
+        assert torch_xla.xmp.create_optimized_replica_groups() == expected
+
+
 def test_the_private_calls_about_devices_agree_with_the_public_ones():
     assert _XLAC._xla_get_devices() == _XLAC._xla_get_all_devices() == xm.get_xla_supported_devices()
     try:
@@ -186,8 +213,10 @@ def test_processes_of_another_launcher_can_become_ranks(has_group, tmp_path):
         if {has_group}:
             torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
         pjrt.initialize_multiprocess(rank, 2)
+        torch_xla.xr._init_world_size_ordinal()
+        groups = torch_xla.xmp.create_optimized_replica_groups()
         assert (torch_xla.xr.global_ordinal(), torch_xla.xr.world_size()) == (rank, 2)
-        assert torch_xla.xm.all_reduce("sum", torch.tensor(rank + 1).to("xla")).item() == 3
+        assert torch_xla.xm.all_reduce("sum", torch.tensor(rank + 1).to("xla"), groups=groups).item() == 3
     """
     port = str(torch_xla.xu.get_free_tcp_ports()[0])
     variables = environment(MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo", LAZULI_COLLECTIVE_TIMEOUT="120")

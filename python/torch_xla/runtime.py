@@ -50,6 +50,11 @@ def global_ordinal() -> int:
     return world.replica().rank
 
 
+def _init_world_size_ordinal() -> None:
+    """Connects this rank to the others, so that a compiled function finds the two answers above settled."""
+    world.ensure_connected()
+
+
 def local_ordinal() -> int:
     """Returns this replica's rank on its host."""
     return world.replica().local_rank

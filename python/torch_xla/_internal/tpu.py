@@ -70,6 +70,12 @@ def num_available_chips() -> int:
     return emulated_cores() or tpu.chip_count()
 
 
+def num_tpu_workers() -> int:
+    """Returns the number of hosts in this host's slice."""
+    own = world.place()
+    return max(len(tpu_slice.host_names()), own.size // own.local_size // tpu_slice.slice_count(), 1)
+
+
 def get_tpu_type() -> str:
     """Returns the generation, such as `"v6e"`. It raises like `get_tpu_env`."""
     return get_tpu_env()["TYPE"].lower()

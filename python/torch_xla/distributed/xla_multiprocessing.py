@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_xla import _XLAC
 from torch_xla._internal import pjrt
-from torch_xla._internal.replicas import launcher, rank_main, world
+from torch_xla._internal.replicas import host, launcher, rank_main, world
+from torch_xla._internal.spmd import topology
 
 _T = TypeVar("_T")
 
@@ -45,6 +47,20 @@ def spawn(
         return ranks
     ranks.join()
     return None
+
+
+def create_optimized_replica_groups() -> list[list[int]] | None:
+    """Returns `groups` for `all_reduce`: all the ranks, in the order of a ring along the links between their chips.
+
+    Every rank must call it. It returns `None`, which stands for the ranks in order, unless they are the eight chips
+    of a 2 x 4 or 2 x 2 x 2 grid. Those are the TPU slices for which torch_xla gives an order.
+    """
+    if world.replica().size != 8:
+        return None
+    own = _XLAC.device_attributes(_XLAC.current_device()).get("coords")
+    places = host.mesh_reduce("create_optimized_replica_groups", own, list)
+    order = None if None in places else topology.ring(places)
+    return None if order is None else [order]
 
 
 class _Turn(threading.local):

@@ -30,11 +30,11 @@ def host_index() -> int:
 
 def pod_size() -> int:
     """The hosts of all the job's slices."""
-    return _slice_count() * max(1, len(host_names()))
+    return slice_count() * max(1, len(host_names()))
 
 
 def index_in_pod() -> int:
-    count, text = _slice_count(), os.environ.get("MEGASCALE_SLICE_ID", "").strip()
+    count, text = slice_count(), os.environ.get("MEGASCALE_SLICE_ID", "").strip()
     if count > 1 and not (text.isdecimal() and int(text) < count):
         raise ValueError(
             f"MEGASCALE_SLICE_ID must say which of the {count} slices this is, counting from 0, but is {text!r}"
@@ -43,7 +43,7 @@ def index_in_pod() -> int:
 
 
 def first_host_of_pod() -> str:
-    if _slice_count() == 1:
+    if slice_count() == 1:
         return host_names()[0]
     # It may have a port, which is libtpu's own.
     address = os.environ.get("MEGASCALE_COORDINATOR_ADDRESS", "").strip()
@@ -58,7 +58,7 @@ def first_host_of_pod() -> str:
     return host
 
 
-def _slice_count() -> int:
+def slice_count() -> int:
     text = os.environ.get("MEGASCALE_NUM_SLICES", "").strip() or "1"
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"MEGASCALE_NUM_SLICES must be a whole number above 0, but is {text!r}")
@@ -70,7 +70,7 @@ def variables_for(local_rank: int, local_size: int, size: int, ranks_per_chip: i
 
     A machine's own variables describe one process on each host, so they stand only if they fit the job.
     """
-    size = max(local_size, size // _slice_count())  # Each slice numbers its own.
+    size = max(local_size, size // slice_count())  # Each slice numbers its own.
     spans_hosts = size > local_size
     task = (host_index() if spans_hosts else 0) * local_size + local_rank
     addresses = os.environ.get("TPU_PROCESS_ADDRESSES", "").split(",")

@@ -26,6 +26,28 @@ def arrange(devices: Mapping[int, Mapping[str, Any]], shape: Sequence[int]) -> N
     return (in_order if order is None else in_order.reshape(lengths).transpose(order)).reshape(shape)
 
 
+def ring(places: Sequence[Sequence[int]]) -> list[int] | None:
+    """The positions in `places` in an order in which each chip is linked to the next, and the last to the first.
+
+    There is none unless the chips fill a grid that is two wide along some axis, and has more than those two.
+    """
+    lengths = [len(set(along)) for along in zip(*places, strict=True)]
+    if not math.prod(lengths) == len(set(map(tuple, places))) == len(places) > 2 or 2 not in lengths:
+        return None
+    grid = np.array(sorted(range(len(places)), key=lambda i: tuple(reversed(places[i])))).reshape(
+        lengths[::-1]
+    )
+    there, back = np.moveaxis(grid, lengths[::-1].index(2), 0)
+    return [*_winding(there), *reversed(_winding(back))]
+
+
+def _winding(grid: NDArray[Any]) -> list[int]:
+    """A path through all of it, which turns round at each edge."""
+    if grid.ndim == 0:
+        return [int(grid)]
+    return [each for i, part in enumerate(grid) for each in _winding(part)[:: -1 if i % 2 else 1]]
+
+
 def _axes_for(shape: list[int], free: dict[int, int]) -> list[int] | None:
     """The grid's axes, in the order in which the shape's take them."""
     if not shape:
