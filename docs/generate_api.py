@@ -3,11 +3,11 @@
 import importlib
 import inspect
 import re
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 
 from torch_xla import _XLAC
+from torch_xla._internal.startup.absent_names import TABLE
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
@@ -15,13 +15,16 @@ INTRODUCTION = """\
 
 <!-- Written by docs/generate_api.py. -->
 
-Every public name of torch_xla 2.9 either works or is absent; none is a stub. Each has a docstring, and [the same
+Every public name of torch_xla 2.9 either works or is absent; none is a stub. Using or importing an absent one raises an
+error with this page's advice, and `hasattr` is false for it. Each that works has a docstring, and [the same
 parameters](public_names.txt) unless this page says otherwise. Where a default is a list, a dict or another library's
 object, `None` stands for it. After `import torch_xla`, each module is an attribute of its package.
 
-`experimental.custom_kernel` has `flash_attention`, which `scaled_dot_product_attention` computes on every device. The
-Pallas kernels are absent, and so are the exports to TensorFlow and with unbounded shapes: use
-[`torch_xla.stablehlo`](export.md).
+## Absent modules
+
+| Modules | Why, and what to use |
+| --- | --- |
+{modules}
 
 ## Operators and private names
 
@@ -31,17 +34,18 @@ Pallas kernels are absent, and so are the exports to TensorFlow and with unbound
 | The same, after importing `experimental.custom_kernel` | `flash_attention` |
 | The same, after importing `experimental.xla_marker` | [`mark_tensor`](export.md#keeping-a-part-whole) |
 | `_internal.pjrt` | `spawn`, `spawn_threads`, `run_multiprocess`, `initialize_{{single,multi}}process` |
-| `_internal.tpu` | `get_tpu_env`, `get_tpu_type`, `num_available_chips`, `num_available_devices`, `version` |
+| `_internal.tpu` | `get_tpu_{{env,type}}`, `num_available_{{chips,devices}}`, `num_tpu_workers`, `version` |
+| `runtime` | `_init_world_size_ordinal` |
+| `version` | `__version__`, `__torch_gitrev__`, and `__xla_gitrev__`, which is the version too |
 | `_XLAC` | {calls} |
 
 Under `torch.compile`, `dynamo_set_buffer_donor_(x, True)` lets the program reuse the memory of the input `x`, so that
 a cache is updated without a second copy. If the function does not write to `x`, reading it afterwards raises.
 """
-EXCEPTIONS = tomllib.loads(PAGE.with_name("absent_names.toml").read_text())
 
 
 def exceptions(kind: str, module: str) -> list[tuple[list[str], str]]:
-    return [(each["names"].split(), each["why"]) for each in EXCEPTIONS[kind] if each["module"] == module]
+    return [(each["names"].split(), each["why"]) for each in TABLE[kind] if each["module"] == module]
 
 
 def public_names() -> dict[str, dict[str, str]]:
@@ -65,6 +69,10 @@ def exists(module: str, name: str) -> bool:
     return not member or hasattr(found, member) or member in inspect.get_annotations(found)
 
 
+def quoted(names: Collection[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def section(module: str, names: Collection[str]) -> str:
     absent = exceptions("absent", module)
     excused = {name for listed, _ in absent for name in listed}
@@ -77,7 +85,7 @@ def section(module: str, names: Collection[str]) -> str:
         entries.append(f"`{name}`" + (f" ({', '.join(members)})" if members else ""))
     lines = [f"- Works: {', '.join(entries)}."] if entries else []
     for label, groups in ("Other parameters", exceptions("differs", module)), ("Absent", absent):
-        lines += (f"- {label}: {', '.join(f'`{name}`' for name in listed)}. {why}" for listed, why in groups)
+        lines += (f"- {label}: {quoted(listed)}. {why}" for listed, why in groups)
     return f"\n## `{module}`\n\n" + "\n".join(lines) + "\n"
 
 
@@ -86,7 +94,8 @@ def page() -> str:
         "OpSharding",
         "lowering.LoweringContext",
     ]
-    introduction = INTRODUCTION.format(calls=", ".join(f"`{name}`" for name in sorted(calls)))
+    modules = [f"| {quoted(each['names'].split())} | {each['why']} |" for each in TABLE["absent_module"]]
+    introduction = INTRODUCTION.format(calls=quoted(sorted(calls)), modules="\n".join(modules))
     return introduction + "".join(section(module, names) for module, names in public_names().items())
 
 

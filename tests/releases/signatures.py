@@ -82,7 +82,7 @@ def _members(kind):
         if name.startswith("__"):
             is_written = inspect.isfunction(value) and value.__code__.co_filename.endswith(".py")
             return is_written and _is_ours(value) and name not in _SPECIAL_METHODS_OF_NO_CONCERN
-        return not name.startswith("_")
+        return not name.startswith("_") and hasattr(kind, name)
 
     own = (item for base in kind.__mro__ if _is_ours(base) for item in vars(base).items())
     return sorted({name for name, value in own if is_public(name, value)})

@@ -63,7 +63,8 @@ PATCHES: tuple[Patch, ...] = (
     Register(
         targets=("sys:meta_path",),
         register=late_imports.watch,
-        why="A finder, which patches a module of Inductor or of another library if the job imports it later.",
+        why="A finder that patches a library's module if the job imports it later, and one that explains ours that "
+        "are absent.",
         when=Milestone.IMPORT,
     ),
     # Random numbers.

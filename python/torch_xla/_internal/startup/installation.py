@@ -7,7 +7,7 @@ from torch_xla._internal.diagnostics import notices
 from torch_xla._internal.ops import decompositions
 from torch_xla._internal.patches import table
 from torch_xla._internal.plugins import starting
-from torch_xla._internal.startup import extension_calls, old_paths
+from torch_xla._internal.startup import absent_names, extension_calls, old_paths
 
 
 def install() -> None:
@@ -17,4 +17,5 @@ def install() -> None:
     extension_calls.install()
     old_paths.install()
     table.install()
+    absent_names.install()
     atexit.register(_XLAC.prepare_for_exit)
