@@ -1,6 +1,7 @@
-// Chooses how attention is recorded, in the same way for every target. Like PyTorch, it takes the fused form
-// where that applies; `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)` asks for PyTorch's composite.
+// Chooses how attention is recorded, in the same way for every target. Like PyTorch, it takes a fused form
+// where one applies; `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)` asks for PyTorch's composite.
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
@@ -12,8 +13,11 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 
+#include "aten/attention_operators.h"
 #include "aten/tensor.h"
+#include "lower/blocked_attention.h"
 
 namespace lazuli::aten {
 namespace {
@@ -90,21 +94,84 @@ double scale_for(const Tensor& query, std::optional<double> scale) {
   return scale.value_or(1 / std::sqrt(query.size(-1)));
 }
 
-Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& given_mask,
-                 double dropout, bool is_causal, std::optional<double> scale, bool shares_heads) {
+// Those before the last two, and at least the heads.
+c10::SymDimVector batch_of(const Tensor& x) {
+  const auto sizes = x.sym_sizes().slice(0, x.dim() - 2);
+  return sizes.empty() ? c10::SymDimVector{1} : c10::SymDimVector(sizes.begin(), sizes.end());
+}
+
+// `torch.func` cannot take the autograd function of our own operator. What is wrong is left to PyTorch's
+// checks.
+bool suits_long_form(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask,
+                     bool shares_heads) {
+  const auto suits = [&](const Tensor* x) {
+    return x->is_xla() && !x->is_nested() && x->dim() >= (shares_heads ? 3 : 2) &&
+           x->scalar_type() == query.scalar_type() && x->sym_numel() > 0 &&
+           (!shares_heads || query.sym_size(-3) % x->sym_size(-3) == 0);
+  };
+  return std::ranges::all_of(std::array{&query, &key, &value}, suits) && query.is_floating_point() &&
+         lower::is_long_attention(query.sym_size(-2), key.sym_size(-2)) &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) &&
+         (!mask || (mask->dim() <= std::max(query.dim(), key.dim()) &&
+                    (mask->scalar_type() == c10::kBool || mask->scalar_type() == c10::kFloat ||
+                     mask->scalar_type() == query.scalar_type())));
+}
+
+// Brings any batch dimensions, which may broadcast, to one batch and the heads.
+Tensor long_attention(const Tensor& query, const Tensor& key, const Tensor& value, Mask mask, double dropout,
+                      bool is_causal, std::optional<double> scale, bool shares_heads) {
+  c10::SymDimVector batch = batch_of(query);
+  int64_t key_heads = 1;
+  for (const Tensor* x : {&key, &value}) {
+    c10::SymDimVector own = batch_of(*x);
+    key_heads = std::lcm(key_heads, own.back().guard_int(__FILE__, __LINE__));
+    if (shares_heads) own.back() = 1;
+    batch = at::infer_size_symdimvector(batch, own);
+  }
+  const auto in_four_dims = [&](const Tensor& x, const c10::SymInt& heads) {
+    c10::SymDimVector sizes = batch;
+    sizes.back() = heads;
+    sizes.append({x.sym_size(-2), x.sym_size(-1)});
+    const Tensor whole = x.expand_symint(sizes);
+    return whole.dim() == 3 ? whole.unsqueeze(0) : whole.flatten(0, -4);
+  };
+  const auto shared = [&](const Tensor& x) {
+    const c10::SymInt heads = batch_of(x).back();
+    const bool fits = heads == key_heads || heads == 1;
+    return in_four_dims(fits ? x : x.repeat_interleave_symint(key_heads / heads, -3), key_heads);
+  };
+  if (mask && mask->dim() > 3 && batch.size() > 2) mask = in_four_dims(*mask, mask->sym_size(-3));
+  const Tensor result = std::get<0>(attention(in_four_dims(query, batch.back()), shared(key), shared(value),
+                                              mask, {}, {}, {}, dropout, is_causal, scale, {}));
+  if (std::max({query.dim(), key.dim(), value.dim()}) == 2) batch.clear();
+  batch.append({result.sym_size(2), result.sym_size(3)});
+  return batch.size() == 4 ? result : result.reshape_symint(batch);
+}
+
+// A user who asks for one of CUDA's fused kernels wants a fused form.
+bool may_fuse() {
+  const at::Context& context = at::globalContext();
+  return context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
+         context.userEnabledCuDNNSDP();
+}
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const Mask& given_mask, double dropout, bool is_causal,
+                                    std::optional<double> scale, bool shares_heads) {
   Mask mask = given_mask && given_mask->defined() ? given_mask : std::nullopt;
   const auto for_each_head = [&](const Tensor& x) {
     return !shares_heads || x.size(-3) == query.size(-3)
                ? x
                : x.repeat_interleave(query.size(-3) / x.size(-3), -3);
   };
-  const bool is_ours = at::globalContext().userEnabledFlashSDP() && !(mask && is_causal);
-  if (is_ours && dropout == 0 && can_fuse(query, key, value, mask, shares_heads)) {
+  if (may_fuse() && suits_long_form(query, key, value, mask, shares_heads))
+    return long_attention(query, key, value, mask, dropout, is_causal, scale, shares_heads);
+  if (may_fuse() && dropout == 0 && can_fuse(query, key, value, mask, shares_heads)) {
     if (mask && mask->scalar_type() == c10::kBool) mask = at::where(*mask, query.new_zeros({}), kMasked);
     return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
         query, for_each_head(key), for_each_head(value), 0, is_causal, mask, scale));
   }
-  if (is_ours && can_stay_narrow(query, key, value, mask, shares_heads)) {
+  if (may_fuse() && !(mask && is_causal) && can_stay_narrow(query, key, value, mask, shares_heads)) {
     const Tensor weights =
         attention_weights(query, for_each_head(key), mask, is_causal, scale_for(query, scale));
     return at::dropout(weights, dropout, /*train=*/true).to(query.scalar_type()).matmul(for_each_head(value));
@@ -135,12 +202,14 @@ std::tuple<Tensor, Tensor, Tensor> fused_gradient(const Tensor& grad, const Tens
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) {
-  library.impl("scaled_dot_product_attention", TORCH_FN(attention));
+  library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention));
   library.impl("_scaled_dot_product_flash_attention_for_cpu_backward", TORCH_FN(fused_gradient));
 }
 
 // It is reached under `inference_mode`.
-TORCH_LIBRARY_IMPL(aten, XLA, library) { library.impl("scaled_dot_product_attention", TORCH_FN(attention)); }
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention));
+}
 
 }  // namespace
 }  // namespace lazuli::aten

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "hlo/builder.h"
 
@@ -30,10 +31,24 @@ struct ConvolutionGeometry {
   }
 };
 
-// Widened, and [batch, head, position, feature]. The mask is added to the scores, and may be undefined.
+// All but the first three values may be undefined.
 struct AttentionOperands {
-  Value query, key, value, mask, scale;
-  bool is_causal;
+  // [batch, head, position, feature]. Several heads of the query may share one of the key and value.
+  Value query, key, value;
+  // It broadcasts to [batch, head, query, key]. Floats are added to the scores.
+  Value mask;
+  // [batch or 1, position]. A query sees the keys of its own segment, from its first key and before its end.
+  Value query_segments, key_segments, first_keys, end_keys;
+  Value seed, dropout;
+  bool is_causal = false;
+  double scale = 1;
+  std::optional<double> soft_cap;
+
+  // Whether it needs no more than a mask, and the value has the query's features.
+  bool is_ordinary() const {
+    return !query_segments.defined() && !first_keys.defined() && !seed.defined() && !soft_cap &&
+           value.size(3) == query.size(3) && query.numel() > 0 && key.numel() > 0;
+  }
 };
 
 // A step without AMSGrad or a gradient scale. Only one of `shrink` and `decay` does anything.
@@ -84,7 +99,8 @@ class Rewrites {
     return {};
   }
 
-  // The result and the logsumexp; and the gradients of the query, key and value.
+  // The result and the logsumexp, which are 0 and -inf for a query that sees no key; and the gradients of the
+  // query, key and value. They may be widened, as the logsumexp always is.
   virtual Values attention(const AttentionOperands& /*operands*/) { return {}; }
   virtual Values attention_gradient(const AttentionOperands& /*operands*/, Value /*grad*/, Value /*result*/,
                                     Value /*logsumexp*/) {

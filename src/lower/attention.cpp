@@ -1,92 +1,183 @@
-// Attention without dropout, as the pair of operators that PyTorch uses for it on the CPU.
+// Attention, as a pair of operators of our own and as the pair that PyTorch uses on the CPU. It takes the
+// back end's form, or else the blocked one if it is long, or else the plain one.
 #include <cmath>
 
-#include "hlo/rewrites.h"
-#include "hlo/target.h"
+#include "lower/attention_block.h"
+#include "lower/blocked_attention.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
 namespace {
 
-struct Attention : AttentionOperands {
-  Attention(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
-            std::optional<double> scale)
-      : AttentionOperands{widen(only_float(query)), widen(key), widen(value), {}, {}, is_causal},
-        dtype(query.dtype()) {
-    require(query.rank() == 4 && key.rank() == 4 && key.type() == value.type() &&
-                key.dtype() == query.dtype() && resized(key.dims(), 2, query.size(2)) == query.dims(),
-            "expected a query, key and value of one dtype and four dimensions, which differ only in length, "
-            "but got {}, {} and {}",
-            query.dims(), key.dims(), value.dims());
-    require(dropout == 0, "does not support dropout");
-    this->scale = constant(scale.value_or(1 / std::sqrt(query.size(3))), this->query.dtype());
-    if (!mask.defined()) return;
-    require(mask.rank() == 2 || mask.rank() == 4, "expected a mask of two or four dimensions, but got {}",
-            mask.dims());
-    broadcast_to(only_float(mask), resized(query.dims(), 3, key.size(2)));
-    this->mask = convert(reshape(mask, join(Dims(4 - mask.rank(), 1), mask.dims())), this->query.dtype());
-  }
-
-  // Sums over one axis of each, within each head.
-  static Value multiply(Value x, int64_t x_axis, Value y, int64_t y_axis) {
-    return dot_general(x, y, {{x_axis}, {0, 1}}, {{y_axis}, {0, 1}});
-  }
-
-  Value scores() const {
-    Value all = multiply(query, 3, key, 3) * scale;
-    if (mask.defined()) all = all + mask;
-    const Type positions{DType::kInt32, all.dims()};
-    return is_causal ? select(iota(positions, 3) <= iota(positions, 2), all, lowest(all.dtype())) : all;
-  }
-
-  // An operand of a matmul that was computed in float32. Fused kernels round it likewise.
-  Value rounded(Value x) const {
-    return is_16_bit_float(dtype) && target().has.narrow_matmuls ? widen(convert(x, dtype)) : x;
-  }
-
-  DType dtype;
-};
-
-Value spread(Value x, Value scores) { return unreduce(x, scores.dims(), {3}); }
-
-// A query that sees no key gives zeros.
-Values forward(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
-               std::optional<double> scale) {
-  const Attention attention(query, key, value, dropout, is_causal, mask, scale);
-  Values results = rewrites().attention(attention);
-  if (results.empty()) {
-    const Value scores = attention.scores(), top = reduce_max(scores, {3});
-    const Value shift = select(top == lowest(top.dtype()), 0, top),
-                powers = exp(scores - spread(shift, scores));
-    const Value sums = reduce_sum(powers, {3}), total = select(sums == 0, 1, sums);
-    results = {Attention::multiply(attention.rounded(powers / spread(total, scores)), 3, attention.value, 2),
-               shift + log(total)};
-  }
-  return {convert(results[0], query.dtype()), results[1]};
+void check_arrays(Value query, Value key, Value value) {
+  only_float(query);
+  require(key.dtype() == query.dtype() && value.dtype() == query.dtype(),
+          "expected a query, key and value of one dtype, but got {}, {} and {}", query.dtype(), key.dtype(),
+          value.dtype());
+  require(
+      query.rank() == 4 && key.rank() == 4 && value.rank() == 4 &&
+          pick(key.dims(), {0, 1, 2}) == pick(value.dims(), {0, 1, 2}) &&
+          pick(key.dims(), {0, 3}) == pick(query.dims(), {0, 3}) &&
+          (key.size(1) == query.size(1) || (key.size(1) > 0 && query.size(1) % key.size(1) == 0)),
+      "expected a query of the shape [batch, heads, queries, features], and a key and a value of the shapes "
+      "[batch, a divisor of heads, keys, features] and [the same three, any], but got {}, {} and {}",
+      query.dims(), key.dims(), value.dims());
 }
-LOWER_AS("_scaled_dot_product_flash_attention_for_cpu", forward, Strides::kLikeFirst, Matmuls::kSome);
 
-Values backward(Value grad, Value query, Value key, Value value, Value result, Value logsumexp,
-                double dropout, bool is_causal, Value mask, std::optional<double> scale) {
-  const Attention attention(query, key, value, dropout, is_causal, mask, scale);
-  require(grad.type() == query.type() && result.type() == query.type() &&
-              logsumexp.type() == Type{attention.query.dtype(), pick(query.dims(), {0, 1, 2})},
-          "the gradient, the result or the logsumexp does not suit a query of shape {}", query.dims());
-  grad = widen(grad);
-  Values grads = rewrites().attention_gradient(attention, grad, widen(result), logsumexp);
-  if (grads.empty()) {
-    const Value scores = attention.scores(), weights = exp(scores - spread(logsumexp, scores));
-    const Value of_weights = Attention::multiply(grad, 3, attention.value, 3);
-    const Value of_scores = attention.rounded(
-        weights * (of_weights - spread(reduce_sum(weights * of_weights, {3}), scores)) * attention.scale);
-    grads = {Attention::multiply(of_scores, 3, attention.key, 2),
-             Attention::multiply(of_scores, 2, attention.query, 2),
-             Attention::multiply(attention.rounded(weights), 2, grad, 2)};
+AttentionOperands operands_of(Value query, Value key, Value value, Value mask, bool is_causal,
+                              std::optional<double> scale) {
+  check_arrays(query, key, value);
+  if (mask.defined()) {
+    const Dims scores = resized(query.dims(), 3, key.size(2));
+    require(mask.rank() <= 4 && broadcast_shapes(mask.dims(), scores) == scores,
+            "a mask of the shape {} does not broadcast to {}", mask.dims(), scores);
+    require(mask.dtype() == DType::kBool || is_float(mask.dtype()),
+            "expected a mask of bools or floats, but got {}", mask.dtype());
+    mask = reshape(mask, join(Dims(4 - mask.rank(), 1), mask.dims()));
   }
-  for (Value& each : grads) each = convert(each, query.dtype());
+  return {.query = query,
+          .key = key,
+          .value = value,
+          .mask = mask,
+          .is_causal = is_causal,
+          .scale = scale.value_or(1 / std::sqrt(query.size(3)))};
+}
+
+// Integers with an entry for each position of x, and perhaps one row for the whole batch.
+Value for_positions(std::string_view name, Value integers, Value x, const Dims& entry = {}) {
+  const Dims wanted = join({x.size(0), x.size(2)}, entry);
+  require(
+      is_integer(integers.dtype()) && (integers.dims() == wanted || integers.dims() == resized(wanted, 0, 1)),
+      "expected {} to be integers of the shape {}, but got {} of the shape {}", name, wanted,
+      integers.dtype(), integers.dims());
+  return integers;
+}
+
+AttentionOperands operands_of(Value query, Value key, Value value, Value mask, Value query_segments,
+                              Value key_segments, Value key_ranges, Value seed, Value dropout, bool is_causal,
+                              std::optional<double> scale, std::optional<double> soft_cap) {
+  AttentionOperands operands = operands_of(query, key, value, mask, is_causal, scale);
+  require(soft_cap.value_or(1) > 0, "soft_cap must be positive, but is {}", soft_cap.value_or(1));
+  operands.soft_cap = soft_cap;
+  require(query_segments.defined() == key_segments.defined(),
+          "give the segments of both the queries and the keys, or neither");
+  if (query_segments.defined()) {
+    const DType common =
+        query_segments.dtype() == key_segments.dtype() ? key_segments.dtype() : DType::kInt64;
+    operands.query_segments = convert(for_positions("query_segments", query_segments, query), common);
+    operands.key_segments = convert(for_positions("key_segments", key_segments, key), common);
+  }
+  if (key_ranges.defined()) {
+    Value ranges = for_positions("key_ranges", key_ranges, query, {2});
+    if (byte_width(ranges.dtype()) > 4) ranges = clamp(ranges, 0, key.size(2));
+    const auto column = [&](int64_t i) {
+      return reshape(convert(slice_axis(ranges, 2, i, i + 1), DType::kInt32), pick(ranges.dims(), {0, 1}));
+    };
+    operands.first_keys = column(0);
+    operands.end_keys = column(1);
+  }
+  if (seed.defined()) {
+    require(seed.type() == Type{DType::kInt64, {}}, "the seed must be one int64");
+    operands.seed = seed;
+    operands.dropout = convert(dropout, DType::kFloat32);
+  }
+  return operands;
+}
+
+bool is_long(const AttentionOperands& operands) {
+  return is_long_attention(operands.query.size(2), operands.key.size(2));
+}
+
+Values plain_attention(const AttentionOperands& operands) {
+  const BlockAttention attention(operands);
+  const Value top = reduce_max(attention.scores(), {3}), powers = attention.powers(top);
+  const Value sums = reduce_sum(powers, {3});
+  return {attention.weighted_values(powers / unreduce(select(sums == 0, 1, sums), powers.dims(), {3})),
+          top + log(sums)};
+}
+
+Values attend(const AttentionOperands& operands) {
+  Values results = rewrites().attention(operands);
+  if (results.empty()) results = is_long(operands) ? blocked_attention(operands) : plain_attention(operands);
+  return {convert(results[0], operands.query.dtype()), results[1]};
+}
+
+// Those of the query, key, value and mask.
+Values gradients(const AttentionOperands& operands, Value grad, Value of_logsumexp, Value result,
+                 Value logsumexp, bool gives_mask) {
+  const Value query = operands.query;
+  const Type of_result{query.dtype(), resized(query.dims(), 3, operands.value.size(3))};
+  const Type of_queries{widened(query.dtype()), pick(query.dims(), {0, 1, 2})};
+  require(grad.type() == of_result && result.type() == of_result && logsumexp.type() == of_queries &&
+              (!of_logsumexp.defined() || of_logsumexp.type() == of_queries),
+          "the gradient, the result or the logsumexp does not suit a query of shape {}", query.dims());
+  Values grads;
+  if (!gives_mask && !of_logsumexp.defined())
+    grads = rewrites().attention_gradient(operands, grad, result, logsumexp);
+  if (grads.empty() && is_long(operands))
+    grads = blocked_attention_gradient(operands, grad, result, logsumexp, of_logsumexp, gives_mask);
+  if (grads.empty()) {
+    grads = BlockAttention(operands).gradients(widen(grad), logsumexp, {}, of_logsumexp);
+    if (gives_mask) grads[3] = sum_to_mask(grads[3], operands.mask);
+  }
+  return {convert(grads[0], query.dtype()), convert(grads[1], query.dtype()),
+          convert(grads[2], query.dtype()), gives_mask ? convert(grads[3], operands.mask.dtype()) : Value()};
+}
+
+Values attention_forward(Value query, Value key, Value value, Value mask, Value query_segments,
+                         Value key_segments, Value key_ranges, Value seed, Scalar dropout, bool is_causal,
+                         std::optional<double> scale, std::optional<double> soft_cap) {
+  return attend(operands_of(query, key, value, mask, query_segments, key_segments, key_ranges, seed, dropout,
+                            is_causal, scale, soft_cap));
+}
+LOWER_AS("lazuli::attention_forward", attention_forward, Matmuls::kSome);
+
+Values attention_backward(Value query, Value key, Value value, Value mask, Value query_segments,
+                          Value key_segments, Value key_ranges, Value seed, Scalar dropout, bool is_causal,
+                          std::optional<double> scale, std::optional<double> soft_cap, Value result,
+                          Value logsumexp, Value grad, Value of_logsumexp, bool gives_mask) {
+  require(!gives_mask || (mask.defined() && is_float(mask.dtype())), "only a mask of floats has a gradient");
+  Values grads = gradients(operands_of(query, key, value, mask, query_segments, key_segments, key_ranges,
+                                       seed, dropout, is_causal, scale, soft_cap),
+                           grad, of_logsumexp, result, logsumexp, gives_mask);
+  if (gives_mask) grads[3] = reshape(grads[3], mask.dims());
   return grads;
 }
-LOWER_AS("_scaled_dot_product_flash_attention_for_cpu_backward", backward, Strides::kLikeFirst,
+LOWER_AS("lazuli::attention_backward", attention_backward, Matmuls::kSome);
+
+Value attention_kept(Value seed, Scalar dropout, const Dims& dims) {
+  require(dims.size() == 4, "expected the four sizes of the scores, but got {}", dims);
+  const Value chance = convert(dropout, DType::kFloat32);
+  return is_long_attention(dims[2], dims[3]) ? blocks_kept_by_dropout(seed, chance, dims)
+                                             : kept_by_dropout(seed, chance, {}, dims);
+}
+LOWER_AS("lazuli::attention_kept", attention_kept, Strides::kContiguous);
+
+AttentionOperands operands_on_cpu(Value query, Value key, Value value, double dropout, bool is_causal,
+                                  Value mask, std::optional<double> scale) {
+  require(dropout == 0, "does not support dropout");
+  require(!mask.defined() || only_float(mask).rank() == 2 || mask.rank() == 4,
+          "expected a mask of two or four dimensions");
+  return operands_of(query, key, value, mask, is_causal, scale);
+}
+
+Values forward_on_cpu(Value query, Value key, Value value, double dropout, bool is_causal, Value mask,
+                      std::optional<double> scale) {
+  Values results = attend(operands_on_cpu(query, key, value, dropout, is_causal, mask, scale));
+  // For a query that sees no key, PyTorch's logsumexp is 0.
+  if (mask.defined()) results[1] = select(results[1] == lowest(results[1].dtype()), 0, results[1]);
+  return results;
+}
+LOWER_AS("_scaled_dot_product_flash_attention_for_cpu", forward_on_cpu, Strides::kLikeFirst, Matmuls::kSome);
+
+Values backward_on_cpu(Value grad, Value query, Value key, Value value, Value result, Value logsumexp,
+                       double dropout, bool is_causal, Value mask, std::optional<double> scale) {
+  Values grads = gradients(operands_on_cpu(query, key, value, dropout, is_causal, mask, scale), grad, {},
+                           result, logsumexp, /*gives_mask=*/false);
+  grads.pop_back();
+  return grads;
+}
+LOWER_AS("_scaled_dot_product_flash_attention_for_cpu_backward", backward_on_cpu, Strides::kLikeFirst,
          Matmuls::kSome);
 
 }  // namespace

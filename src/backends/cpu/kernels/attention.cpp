@@ -1,8 +1,5 @@
 // Attention on ATen's flash kernels, with some heads on each thread. No matrix of scores is ever whole.
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_cpu_dispatch.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
-
+#include "backends/cpu/kernels/flash.h"
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/kernels/tensors.h"
 
@@ -11,8 +8,7 @@ namespace {
 
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
-using Work = Tensors (*)(const Tensors& operands, bool is_causal, const std::optional<Tensor>& mask,
-                         double scale);
+using Work = Tensors (*)(const Tensors& operands, const Tensor& mask, bool is_causal, double scale);
 
 // `count` operands come between the scale and the mask.
 void for_each_head(const Call& call, size_t count, Work work) {
@@ -34,9 +30,8 @@ void for_each_head(const Call& call, size_t count, Work work) {
           Tensors operands;
           for (size_t i = 1; i <= count; ++i)
             operands.push_back(heads_of(call.operands[i], call.numbers[i] != 0, batch, first, end));
-          const auto mask = has_mask ? std::optional(heads_of(call.operands.back(), false, batch, first, end))
-                                     : std::nullopt;
-          const Tensors results = work(operands, call.numbers[0] != 0, mask, *call.in(0));
+          const Tensor mask = has_mask ? heads_of(call.operands.back(), false, batch, first, end) : Tensor();
+          const Tensors results = work(operands, mask, call.numbers[0] != 0, *call.in(0));
           for (size_t i = 0; i < results.size(); ++i)
             heads_of(call.results[i], true, batch, first, end).copy_(results[i]);
           next += end - first;
@@ -47,21 +42,15 @@ void for_each_head(const Call& call, size_t count, Work work) {
 }  // namespace
 
 void attention(const Call& call) {
-  for_each_head(
-      call, 3, [](const Tensors& x, bool is_causal, const std::optional<Tensor>& mask, double scale) {
-        const auto [result, logsumexp] =
-            at::cpu::_scaled_dot_product_flash_attention_for_cpu(x[0], x[1], x[2], 0, is_causal, mask, scale);
-        return Tensors{result, logsumexp};
-      });
+  for_each_head(call, 3, [](const Tensors& x, const Tensor& mask, bool is_causal, double scale) {
+    return Flash{x[0], x[1], x[2], mask, is_causal, scale}.forward();
+  });
 }
 
 void attention_gradient(const Call& call) {
-  for_each_head(
-      call, 6, [](const Tensors& x, bool is_causal, const std::optional<Tensor>& mask, double scale) {
-        const auto [query, key, value] = at::cpu::_scaled_dot_product_flash_attention_for_cpu_backward(
-            x[0], x[1], x[2], x[3], x[4], x[5], 0, is_causal, mask, scale);
-        return Tensors{query, key, value};
-      });
+  for_each_head(call, 6, [](const Tensors& x, const Tensor& mask, bool is_causal, double scale) {
+    return Flash{x[1], x[2], x[3], mask, is_causal, scale}.backward(x[0], x[4], x[5]);
+  });
 }
 
 }  // namespace lazuli::cpu
