@@ -1,21 +1,23 @@
 """Runs a JAX function as part of the program. JAX only traces it, and holds none of the data."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._internal.interop import mlir, mlir_bindings
+from torch_xla._internal.device import platforms
+from torch_xla._internal.interop import jax_lowering, mlir, mlir_bindings
 from torch_xla._internal.tracing.structure import Structure
 
 _TRACES_KEPT = 128
 _Lowered = tuple[mlir.Imported, list[mlir.Type], Any]
-_lowered: weakref.WeakKeyDictionary[Any, dict[Hashable, _Lowered]] = weakref.WeakKeyDictionary()
+_T = TypeVar("_T")
 
 
 def call_jax(
@@ -28,50 +30,77 @@ def call_jax(
     """Records `jax_func(*args, **kwargs)` as one operator, which has no gradient. See `j2t_autograd` for one.
 
     The function gets JAX's tracers for the xla tensors, JAX's dtypes for PyTorch's, and other values as they are. It
-    is traced once for each set of shapes and other values. `name` and `override_hash` have no effect.
+    is traced once for each set of shapes and other values. `name` and `override_hash` have no effect. Pallas kernels
+    in it are lowered for a TPU or a GPU, and run through Pallas's interpreter on other devices.
     """
-    structure, tensors = Structure.split((tuple(args), dict(kwargs or {})))
+    return traced("call_jax", jax_func, args, kwargs or {}).record()
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A JAX function that is lowered for some tensors, and not yet recorded."""
+
+    module: mlir.Imported
+    types: list[mlir.Type]
+    nesting: Any
+    tensors: Sequence[Tensor]
+
+    def record(self) -> Any:
+        return self.nesting.unflatten(self.module.call(self.tensors, self.types) if self.types else [])
+
+
+def traced(caller: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """For the platform that the program is for."""
+    structure, tensors = Structure.split((tuple(args), dict(kwargs)))
     if any(isinstance(constant, Tensor) for constant in structure.constants):
-        raise ValueError("call_jax: every tensor must be on the xla device")
-    traces: dict[Hashable, _Lowered] = {}
-    with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
-        traces = _lowered.setdefault(jax_func, {})
-    key = structure.key, *mlir.types_of(tensors)
-    if key not in traces:
-        if len(traces) >= _TRACES_KEPT:
-            del traces[next(iter(traces))]
-        traces[key] = _lower(jax_func, structure, tensors)
-    module, types, nesting = traces[key]
-    return nesting.unflatten(module.call(tensors, types) if types else [])
+        raise ValueError(f"{caller}: every tensor must be on the xla device")
+    jax, platform = jax_lowering.import_jax(caller), platforms.current()
+    key = platform, jax_lowering.modes(jax), structure.key, *mlir.types_of(tensors)
+    lowered = _lowered.get(function, key, lambda: _lower(caller, function, structure, tensors))
+    return Call(*lowered, tensors)
 
 
-def _import_jax() -> Any:
-    try:
-        import jax
-    except ImportError:
-        raise ImportError("call_jax needs JAX: pip install jax") from None
-    return jax
+class Traces(Generic[_T]):
+    """What was made of each function, for as long as that lives."""
+
+    def __init__(self, hit_counter: str | None = None) -> None:
+        self._hit_counter = hit_counter
+        self._kept: weakref.WeakKeyDictionary[Any, dict[Hashable, _T]] = weakref.WeakKeyDictionary()
+
+    def get(self, function: Callable[..., Any], key: Hashable, make: Callable[[], _T]) -> _T:
+        traces: dict[Hashable, _T] = {}
+        with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
+            traces = self._kept.setdefault(function, {})
+        if key not in traces:
+            if len(traces) >= _TRACES_KEPT:
+                del traces[next(iter(traces))]
+            traces[key] = make()
+            _XLAC.count("JaxTrace")
+        elif self._hit_counter:
+            _XLAC.count(self._hit_counter)
+        return traces[key]
 
 
-def _lower(function: Callable[..., Any], structure: Structure, tensors: Sequence[Tensor]) -> _Lowered:
-    jax = _import_jax()
+_lowered = Traces[_Lowered]()
+
+
+def _lower(
+    caller: str, function: Callable[..., Any], structure: Structure, tensors: Sequence[Tensor]
+) -> _Lowered:
+    jax = jax_lowering.import_jax(caller)
 
     def to_jax(value: Any) -> Any:
-        return jax.numpy.dtype(str(value).removeprefix("torch.")) if isinstance(value, torch.dtype) else value
+        return jax_lowering.dtype_of(value) if isinstance(value, torch.dtype) else value
 
     def flat(*arrays: Any) -> Any:
         args, kwargs = jax.tree.map(to_jax, structure.fill(arrays))
         return function(*args, **kwargs)
 
-    # Without its 64-bit mode, JAX would take these for 32-bit arrays.
-    is_wide = any(x.dtype in (torch.int64, torch.uint64, torch.float64, torch.complex128) for x in tensors)
-    platform = {"CUDA": "cuda", "TPU": "tpu"}.get(_XLAC.started_device_type() or "", "cpu")
-    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
-        shapes = [jax.ShapeDtypeStruct(tuple(x.shape), to_jax(x.dtype)) for x in tensors]
-        lowered = jax.jit(flat, keep_unused=True).trace(*shapes).lower(lowering_platforms=(platform,))
-    results, nesting = jax.tree.flatten(lowered.out_info)
+    shapes = list(map(jax_lowering.shape_of, tensors))
+    lowering = jax_lowering.lower(caller, jax.jit(flat, keep_unused=True), shapes, {}, platforms.current())
+    results, nesting = jax.tree.flatten(lowering.results)
     return (
-        mlir_bindings.import_module(lowered.compiler_ir("stablehlo")),
+        mlir_bindings.import_module(lowering.module),
         [(x.shape, getattr(torch, x.dtype.name)) for x in results],
         nesting,
     )
@@ -89,7 +118,7 @@ def j2t_autograd(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.lru_cache(_TRACES_KEPT)
     def passes(keyed: _Keyed) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        jax = _import_jax()
+        jax = jax_lowering.import_jax("j2t_autograd")
 
         def forward(*arrays: Any) -> Any:
             args, kwargs = keyed.structure.fill(arrays)

@@ -28,6 +28,21 @@ def _text_of(operation: Any) -> str:
     return str(operation.get_asm(enable_debug_info=False, use_local_scope=True))
 
 
+def custom_calls(module: Any, target: str) -> list[Any]:
+    advance, found = importlib.import_module("jaxlib.mlir.ir").WalkResult.ADVANCE, []
+
+    def visit(operation: Any) -> Any:
+        if (
+            operation.name == "stablehlo.custom_call"
+            and operation.attributes["call_target_name"].value == target
+        ):
+            found.append(operation)
+        return advance
+
+    module.operation.walk(visit)
+    return found
+
+
 def to_bytecode(text: str) -> bytes:
     """StableHLO's portable form, which later versions of StableHLO promise to read."""
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_xla import _XLAC
+from torch_xla._internal.device import platforms
 from torch_xla._internal.planning import report
 from torch_xla._internal.planning.cuda.compiler import Compiler
 from torch_xla._internal.planning.cuda.models import Gpu, gpu_named
@@ -44,6 +45,13 @@ class Hardware:
         replicas, partitions = (1, devices) if is_spmd else (devices, 1)
         return cls(gpu, None if gpu is None else Compiler(gpu, devices), replicas, partitions)
 
+    @property
+    def platform(self) -> platforms.Platform | None:
+        """None for the device that is running."""
+        if (gpu := self.gpu) is None:
+            return None
+        return platforms.Platform("cuda", gpu.product_name, gpu.multiprocessors, 10 * gpu.compute_capability)
+
     def plan(self, programs: Sequence[_XLAC.DryProgram]) -> report.StepPlan:
         # Beside a lone program, only the values that are kept to be put back are idle.
         idle_bytes = [program.idle_bytes if len(programs) > 1 else 0 for program in programs]
@@ -70,6 +78,7 @@ def dry_run(caller: str, hardware: Hardware, reads_zeros: bool = False) -> Itera
     with contextlib.ExitStack() as undo:
         undo.enter_context(step_closures.ignored())
         undo.enter_context(world.imagined(hardware.replicas))
+        undo.enter_context(platforms.imagined(hardware.platform))
         _XLAC.begin_dry_run(caller, reads_zeros)
         undo.callback(_XLAC.end_dry_run)
         yield

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
+from torch_xla._internal.device import platforms
 from torch_xla._internal.tracing.structure import Structure, is_on_device
 from torch_xla._internal.tracing.trace import marked_sharding
 from torch_xla._internal.tracing.traced import Traced
@@ -83,4 +84,5 @@ def _modes() -> Hashable:
         torch.get_default_dtype(),
         _XLAC.matmul_precision(),
         _XLAC.current_device(),
+        platforms.planned(),
     )
