@@ -20,7 +20,7 @@ ON_ANY_MESH := $(addprefix tests/spmd/test_,$(addsuffix .py,kernels_on_parts lin
 SHARE ?= 1/1
 CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-processes test-gpu test-tpu sanitize lint format bench wheel clean FORCE
+.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-processes test-kernels test-gpu test-tpu sanitize lint format bench wheel clean FORCE
 
 build: $(VENV)/.installed
 	@cmake --build $(BUILD) --target _XLAC
@@ -39,8 +39,8 @@ plan: build $(VENV)/.group-demo $(VENV)/.extra-cuda-compiler
 test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda-compiler)
 	$(PYTEST) -m "not slow"
 
-test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler) test-cpp \
-    test-vendor test-replay test-processes
+test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler triton) test-cpp \
+    test-vendor test-replay test-processes test-kernels
 	$(PYTEST)
 
 test-cpp: $(VENV)/.installed
@@ -64,6 +64,11 @@ test-replay: build $(VENV)/.group-test
 # The sharded operators again, with each mesh's devices in two processes.
 test-processes: build $(VENV)/.group-test
 	TEST_PROCESSES=2 $(PYTEST) -m "not slow" $(ON_ANY_MESH)
+
+# With the newest JAX that this Python can install. For a newer Python:
+# make test-kernels PYTHON=python3.12 VENV=build/venv-3.12 BUILD=build/3.12
+test-kernels: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,newest-jax cuda-compiler triton)
+	PYTHONPATH="$(abspath $(VENV))/extra/newest-jax" $(PYTEST) tests/kernels tests/interchange/test_builder.py
 
 # See docs/hardware-check.md.
 test-gpu: DEVICE := CUDA

@@ -8,7 +8,15 @@ INTERNAL = Path(__file__).parents[1] / "python" / "torch_xla" / "_internal"
 
 def test_only_modules_that_clients_or_pickles_name_lie_loose():
     loose = {path.stem for path in INTERNAL.glob("*.py")}
-    assert loose == {"__init__", "patched_linear", "pjrt", "rate_tracker", "shardings", "tpu"}
+    assert loose == {
+        "__init__",
+        "jax_workarounds",
+        "patched_linear",
+        "pjrt",
+        "rate_tracker",
+        "shardings",
+        "tpu",
+    }
 
 
 def names_of_the_package(path):

@@ -36,6 +36,33 @@ def record(
     )
 
 
+def kernel_results(
+    caller: str, operands: Sequence[Tensor], shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype]
+) -> list[mlir.Type]:
+    """Checks the arguments of torch_xla's calls of a payload."""
+    if not operands or not all(isinstance(x, Tensor) and x.device.type == "xla" for x in operands):
+        raise RuntimeError(f"{caller}: expected one or more operands, all of them xla tensors")
+    if not shapes or len(shapes) != len(dtypes) or not all(isinstance(shape, Sequence) for shape in shapes):
+        raise ValueError(
+            f"{caller}: expected a shape and a dtype for each result, but got {shapes} and {dtypes}"
+        )
+    return [(tuple(shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
+def record_kernel(
+    target: str, operands: Sequence[Tensor], results: Sequence[mlir.Type], attributes: Mapping[str, str]
+) -> list[Tensor]:
+    """A kernel reads and writes its arrays in row-major order. `attributes` are in MLIR's syntax."""
+    every = {
+        "call_target_name": mlir.attribute(target),
+        "operand_layouts": mlir.row_major(mlir.types_of(operands)),
+        "result_layouts": mlir.row_major(results),
+        **attributes,
+    }
+    text = ", ".join(f"{name} = {value}" for name, value in every.items())
+    return _XLAC.record_foreign("stablehlo.custom_call", operands, results, text)
+
+
 def record_operator(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Its tensors become the operands, and its other arguments a JSON object in `backend_config`."""
     if operator._schema.is_mutable:

@@ -27,6 +27,21 @@ def types_of(tensors: Iterable[torch.Tensor]) -> list[Type]:
     return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
 
 
+def spelled(types: Iterable[Type]) -> str:
+    """For a message."""
+    return (
+        "(" + ", ".join(f"{str(dtype).removeprefix('torch.')}{list(shape)}" for shape, dtype in types) + ")"
+    )
+
+
+def row_major(types: Iterable[Type]) -> str:
+    """The layouts of a custom call's operands or results."""
+    layouts = (
+        f"dense<{list(reversed(range(len(shape)))) or ''}> : tensor<{len(shape)}xindex>" for shape, _ in types
+    )
+    return f"[{', '.join(layouts)}]"
+
+
 def array(values: Iterable[int]) -> str:
     listed = ", ".join(str(int(value)) for value in values)
     return f"array<i64: {listed}>" if listed else "array<i64>"
@@ -39,7 +54,7 @@ def attribute(value: Any) -> str:
     if isinstance(value, str):
         return _XLAC.mlir_string(value)
     if isinstance(value, numbers.Real):
-        return f"{_number(value)} : {'i64' if isinstance(value, numbers.Integral) else 'f32'}"
+        return f"{number(value)} : {'i64' if isinstance(value, numbers.Integral) else 'f32'}"
     if isinstance(value, Mapping) and all(isinstance(name, str) and name for name in value):
         return "{" + ", ".join(f"{attribute(name)} = {attribute(each)}" for name, each in value.items()) + "}"
     if not isinstance(value, list | tuple):
@@ -48,11 +63,11 @@ def attribute(value: Any) -> str:
         )
     for kind, name in (bool, "i1"), (int, "i64"), (float, "f32"):
         if value and all(type(each) is kind for each in value):
-            return f"dense<[{', '.join(map(_number, value))}]> : tensor<{len(value)}x{name}>"
+            return f"dense<[{', '.join(map(number, value))}]> : tensor<{len(value)}x{name}>"
     return f"[{', '.join(map(attribute, value))}]"
 
 
-def _number(value: Any) -> str:
+def number(value: Any) -> str:
     if isinstance(value, numbers.Integral):
         return str(value).lower()
     return "0x" + struct.pack(">f", torch.tensor(value, dtype=torch.float32, device="cpu").item()).hex()

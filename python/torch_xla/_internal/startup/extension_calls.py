@@ -12,6 +12,8 @@ from torch_xla._internal.builder import lowering
 from torch_xla._internal.data import host_copies
 from torch_xla._internal.device import precision
 from torch_xla._internal.device.indices import DeviceLike, index_of
+from torch_xla._internal.kernels.cuda import triton_calls
+from torch_xla._internal.kernels.tpu import payloads
 from torch_xla._internal.replicas import world
 from torch_xla._internal.shardings import InvalidSharding, ShardingType
 from torch_xla._internal.spmd import manual, marks, shards, tiling
@@ -45,8 +47,10 @@ def _of_tensors() -> dict[str, object]:
         "_is_placecholder": _XLAC._is_placeholder,  # As torch_xla spells it.
         "_replace_xla_tensor": _replace_xla_tensor,
         "_xla_get_cpu_tensors": lambda tensors: host_copies.to_cpu(list(tensors)),
+        "_xla_gpu_custom_call": triton_calls.custom_call,
         "_xla_optimization_barrier_": _XLAC.optimization_barrier,
         "_xla_sync_multi": _xla_sync_multi,
+        "_xla_tpu_custom_call": payloads.custom_call,
         "lowering": lowering,
     }
 

@@ -1,0 +1,1 @@
+"""Users' kernels for NVIDIA's GPUs."""
