@@ -258,3 +258,14 @@ def test_a_scripted_body_that_reads_its_values_runs_on_the_host(device):
 
     [result] = while_loop_op(lambda x: x < 10, lambda x: (double(x),), (torch.ones((), device=device),), ())
     assert (result.item(), met.counter_value("HostLoop")) == (16, 1)
+
+
+def test_a_body_may_first_use_a_closure_under_vmap(device):
+    table, rows = torch.randn(5), torch.tensor([[0, 4], [2, 2]])
+    on_device = table.to(device)
+
+    def body(total, row):
+        return total + torch.vmap(lambda i: on_device * i)(row).sum(0), None
+
+    total, _ = scan(body, torch.zeros(5, device=device), rows.to(device))
+    torch.testing.assert_close(total.cpu(), table * rows.sum())

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
 
 from torch_xla import _XLAC
@@ -117,8 +118,12 @@ class Trace(TorchFunctionMode):
     def input(self, key: int, like: Tensor, *, is_sliced: bool = False, is_copy: bool = False) -> Input:
         """An input whose key is among the promoted needs a gradient, even if `like` does not."""
         like = like if self._outer is None else self._outer.lift(like)
-        # An inference tensor would have no version.
-        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        # An inference tensor would have no version. A closure may first be used under `vmap`, which refuses new leaves.
+        with (
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(False),
+            temporarily_clear_interpreter_stack(),
+        ):
             requires_grad = like.requires_grad or key in self._promoted
             is_leaf = not requires_grad or (like.is_leaf and like.requires_grad and not is_copy)
             return Input(key, placeholder_like(like, is_sliced=is_sliced), requires_grad, is_leaf)
@@ -215,6 +220,16 @@ def lifted(values: Any) -> Any:
 
 
 @contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as undo:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            undo.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+@contextlib.contextmanager
 def tracing(device: torch.device, promoted: Collection[int] = ()) -> Iterator[Trace]:
     Milestone.FIRST_TRACE.reach()
     with contextlib.ExitStack() as undo:
@@ -223,10 +238,7 @@ def tracing(device: torch.device, promoted: Collection[int] = ()) -> Iterator[Tr
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         # Hooks around the call, such as a checkpoint's, are for what the call saves and not for the trace.
-        autograd: Any = torch._C._autograd
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            undo.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        undo.enter_context(without_saved_tensor_hooks())
         host_state = torch.default_generator.get_state()
         _XLAC.begin_trace()
         undo.callback(_XLAC.end_trace)
