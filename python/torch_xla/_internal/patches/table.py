@@ -4,6 +4,7 @@ A job that imports `torch_xla` and never uses the device must run as it would wi
 for the first use of the device, unless that very use needs it, and then it passes every other call on unchanged.
 """
 
+from torch_xla._internal.attention import flex, jagged, varlen
 from torch_xla._internal.base.milestones import Milestone
 from torch_xla._internal.ops import grouped_matmul, sparse_gradients
 from torch_xla._internal.patches import (
@@ -277,6 +278,43 @@ PATCHES: tuple[Patch, ...] = (
         ),
         register=higher_order.register_rng_state,
         why="Saves and restores the device's generator when such a checkpoint runs.",
+    ),
+    # Attention.
+    WrapIfImported(
+        targets=("torch.nn.attention.flex_attention:_validate_device",),
+        after="torch.nn.attention.flex_attention",
+        wrapper=flex.check_operands,
+        why="`flex_attention` knows a fixed list of device types.",
+    ),
+    Register(
+        targets=(
+            "torch._higher_order_ops.flex_attention:flex_attention",
+            "torch._higher_order_ops.flex_attention:flex_attention_backward",
+        ),
+        register=flex.register,
+        why="XLA kernels that loop over tiles of the scores. PyTorch's hold them all.",
+    ),
+    Wrap(
+        targets=("torch._higher_order_ops.flex_attention:create_fw_bw_graph",),
+        wrapper=flex.keep_joint_graph,
+        why="Traces a score function's gradient once for xla tensors, and hides that from a checkpoint.",
+    ),
+    Register(
+        targets=tuple(varlen.KERNELS),
+        register=varlen.register,
+        why="XLA kernels for `varlen_attn`. PyTorch has only CUDA's.",
+    ),
+    Register(
+        targets=(varlen.IN_PLACE,),
+        register=varlen.register_in_place,
+        why="The same for `varlen_attn_out`.",
+        versions=torch_versions.WITH_VARLEN_ATTN_OUT,
+    ),
+    WrapIfImported(
+        targets=("torch.nested._internal.sdpa:jagged_scaled_dot_product_attention",),
+        after="torch.nested._internal.sdpa",
+        wrapper=jagged.attention,
+        why="Off CUDA, attention over jagged tensors reads their lengths, and cannot be causal.",
     ),
     # Profiling.
     Wrap(

@@ -23,3 +23,6 @@ WITH_INDEXED_DEVICE_TYPES = Versions("Those that have it, as 2.13 does", _asks_f
 WITHOUT_INDEXED_DEVICE_TYPES = Versions("The others, such as 2.11", not _asks_for_index)
 
 WITH_RESIZE_WITH_ADDR = Versions("Those that have it", hasattr(torch.UntypedStorage, "_resize_with_addr_"))
+
+_attends_in_place = hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace")
+WITH_VARLEN_ATTN_OUT = Versions("Those that have it", _attends_in_place)
