@@ -68,7 +68,7 @@ test-processes: build $(VENV)/.group-test
 # With the newest JAX that this Python can install. For a newer Python:
 # make test-kernels PYTHON=python3.12 VENV=build/venv-3.12 BUILD=build/3.12
 test-kernels: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,newest-jax cuda-compiler triton)
-	PYTHONPATH="$(abspath $(VENV))/extra/newest-jax" $(PYTEST) tests/kernels tests/interchange/test_builder.py
+	PYTHONPATH="$(abspath $(VENV))/extra/newest-jax" $(PYTEST) tests/kernels tests/interchange/test_builder.py -k "kernels or jax"
 
 # See docs/hardware-check.md.
 test-gpu: DEVICE := CUDA

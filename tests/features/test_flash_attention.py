@@ -59,6 +59,21 @@ def test_values_and_gradients_follow_the_formula(extras, batch, options):
     assert met.executed_fallback_ops() == []
 
 
+@pytest.mark.parametrize("device", ["xla", "cpu"])
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_float_segments_and_a_bias_that_broadcasts_suit_any_batch(batch, device):
+    tensors = operands("segments", batch) | {"ab": torch.randn(4, 1, 24)}
+    tensors |= {name: tensors[name] / 2 for name in ("q_segment_ids", "kv_segment_ids")}
+    actual = flash_attention(**{name: each.to(device) for name, each in tensors.items()}, causal=True)
+    torch.testing.assert_close(actual.cpu(), formula(**tensors, causal=True))
+
+
+def test_segments_need_no_mask_of_all_the_scores():
+    q, ids = torch.ones(1, 1, 16384, 8, device="xla"), torch.ones(1, 16384, device="xla")
+    plan = torch_xla.plan(lambda: flash_attention(q, q, q, True, ids, ids), target=None)
+    assert plan.temporary_bytes < 16384**2 / 8
+
+
 def test_a_float32_bias_that_broadcasts_suits_bfloat16_operands():
     tensors = {name: each.bfloat16() for name, each in operands("").items()} | {"ab": torch.randn(24)}
     expected = formula(**{name: each.float() for name, each in tensors.items()}, sm_scale=0.25).bfloat16()

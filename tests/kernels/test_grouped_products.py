@@ -92,6 +92,13 @@ def test_a_histogram_counts_each_integer_in_its_range():
     assert (counts.dtype, counts.tolist()) == (torch.int32, [0, 2, 1, 0, 2])
 
 
+@pytest.mark.parametrize("length, expected", [(4, [6, 6, 8, 8]), (7, [6, 6, 8, 8, 8, 9, 9])])
+def test_repeats_are_cut_or_filled_to_a_length(length, expected):
+    values, repeats = to_device((torch.tensor([5, 6, 7, 8, 9]), torch.tensor([0, 2, 0, 3, 0])))
+    assert kernels.repeat_with_fixed_output_size(values, repeats, length).tolist() == expected
+    assert met.executed_fallback_ops() == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_layer_of_experts_compiles_whole_with_its_gradients(dynamic):

@@ -177,7 +177,9 @@ def flash_attention(
 
     q, k, v = map(sharded, attention_operands.under_autocast(q, k, v))
     options = bool(causal), sm_scale, blocks, keeps_scores_whole
-    return sharded(torch.ops.lazuli.flash_attention(q, k, v, ab, q_segment_ids, kv_segment_ids, *options))
+    # Dynamo cannot follow the choice of a form.
+    attend = torch.ops.lazuli.flash_attention if torch.compiler.is_compiling() else flash.attend
+    return sharded(attend(q, k, v, ab, q_segment_ids, kv_segment_ids, *options))
 
 
 class FlashAttention:
@@ -404,6 +406,16 @@ def _histogram(input: Tensor, min: int, max: int) -> Tensor:
         raise ValueError(f"_histogram: min, {min}, is more than max, {max}")
     values = torch.arange(min, max + 1, dtype=torch.int32, device=input.device)
     return (input.flatten() == values[:, None]).sum(1, dtype=torch.int32)
+
+
+def repeat_with_fixed_output_size(input: Tensor, repeats: Tensor, total_repeat_length: int) -> Tensor:
+    """Returns `input.repeat_interleave(repeats)` of two vectors, cut to a length, or filled with the last element."""
+    check = Checks("repeat_with_fixed_output_size")
+    check.shape("input", input, "elements")
+    check.integers("repeats", repeats, "elements")
+    check.require(len(input) > 0, "input is empty")
+    positions = torch.arange(total_repeat_length, device=input.device)
+    return input[torch.searchsorted(repeats.cumsum(0)[:-1], positions, right=True)]
 
 
 def quantized_matmul_int8(

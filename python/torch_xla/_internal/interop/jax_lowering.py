@@ -19,7 +19,7 @@ from torch_xla._internal.interop import triton_text
 
 _PALLAS_CALL = "jax._src.pallas.pallas_call"
 _PALLAS_TRITON = "jax._src.pallas.triton.core"
-_CALLBACK = re.compile(r"custom_call @xla_(?:ffi_)?(?:partitioned_)?python_\w+_callback|!stablehlo\.token")
+_CALLBACK = re.compile(r"custom_call @xla_(?:ffi_)?(?:partitioned_)?python_\w+_callback")
 _SKIP_MEGASCALE = "SKIP_MEGASCALE_PJRT_CLIENT"
 
 

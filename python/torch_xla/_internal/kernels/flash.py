@@ -1,5 +1,6 @@
 """Flash attention: JAX's kernel for a TPU where that fits, and PyTorch's attention everywhere else."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,7 +69,7 @@ def check(
             checks.blocks([name], [size])
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -99,18 +100,40 @@ def _plain(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    mask = (
-        None if q_ids is None or kv_ids is None else q_ids[..., None, :, None] == kv_ids[..., None, None, :]
-    )
-    if causal and (mask is not None or ab is not None):  # PyTorch takes `is_causal` only without a mask.
-        earlier = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril()
-        mask = earlier if mask is None else mask & earlier
-    if ab is not None:
-        bias = _scaled_bias(q, ab, scale)
-        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
-    return functional.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal and mask is None, scale=scale
-    )
+    mask = None if ab is None else _scaled_bias(q, ab, scale)
+    if q_ids is None and not (causal and mask is not None):
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+    if q.device.type == "xla":
+        return _without_a_full_mask(q, k, v, mask, q_ids, kv_ids, causal, scale)
+    seen = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool)
+    seen = seen.tril() if causal else seen
+    if q_ids is not None and kv_ids is not None:
+        seen = seen & (q_ids[..., None, :, None] == kv_ids[..., None, None, :])
+    mask = seen if mask is None else mask.where(seen, -torch.inf)
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+def _without_a_full_mask(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    q_ids: Tensor | None,
+    kv_ids: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    batch = q.shape[:-3]
+
+    def with_one_batch(x: Tensor) -> Tensor:
+        own = x.shape[len(batch) :]
+        return x if len(batch) == 1 else x.expand(*batch, *own).reshape(math.prod(batch), *own)
+
+    if q_ids is not None and kv_ids is not None:
+        q_ids, kv_ids = attention_operands.as_integers(q_ids, kv_ids)
+    operands = (None if x is None else with_one_batch(x) for x in (q, k, v, bias, q_ids, kv_ids))
+    result: Tensor = torch.ops.lazuli.attention(*operands, is_causal=causal, scale=scale)[0]
+    return result.reshape(*batch, *result.shape[1:])
 
 
 def _scaled_bias(q: Tensor, ab: Tensor, scale: float) -> Tensor:
@@ -213,7 +236,7 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? ab, Tensor? q_ids, Tensor? kv_ids, bool causal, float scale, "
     "int[] blocks"
 )
-operators.define_composite("lazuli::flash_attention", f"({_ARGUMENTS}, bool is_marked) -> Tensor", _attend)
+operators.define_composite("lazuli::flash_attention", f"({_ARGUMENTS}, bool is_marked) -> Tensor", attend)
 operators.define(
     "lazuli::tpu_flash_attention", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _forward_like
 )

@@ -20,6 +20,14 @@ def define(name: str, schema: str, kernel: Callable[..., Any], results_like: Cal
     torch.library.register_fake(name, results_like)
 
 
+def define_without_gradient(
+    name: str, schema: str, kernel: Callable[..., Any], results_like: Callable[..., Any]
+) -> None:
+    """By default a result would ask for a gradient, and the backward pass would then only warn."""
+    define(name, schema, kernel, results_like)
+    torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
+
+
 def define_composite(name: str, schema: str, function: Callable[..., Any]) -> None:
     """For a function of other operators that Dynamo could not follow. Its gradient is theirs."""
     torch.library.define(name, schema)

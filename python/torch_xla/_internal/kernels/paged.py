@@ -280,20 +280,20 @@ def _like_q(q: Tensor, *args: object, **kwargs: object) -> Tensor:
 
 
 _CACHE = "Tensor q, Tensor k_pages, Tensor v_pages, Tensor lengths, Tensor page_indices"
-operators.define(
+operators.define_without_gradient(
     "xla::paged_attention",
     f"({_CACHE}, int pages_per_compute_block, str? megacore_mode=None, float? attn_logits_soft_cap=None) -> Tensor",
     _paged_attention,
     _like_q,
 )
-operators.define(
+operators.define_without_gradient(
     "xla::multi_queries_paged_attention",
     f"({_CACHE}, Tensor effective_q_lens, int num_kv_pages_per_compute_block, int num_queries_per_compute_block, "
     "bool use_kernel, float? attn_logits_soft_cap=None) -> Tensor",
     _multi_queries_paged_attention,
     _like_q,
 )
-operators.define(
+operators.define_without_gradient(
     "xla::ragged_paged_attention",
     "(Tensor q, Tensor kv_pages, Tensor kv_lens, Tensor page_indices, Tensor cu_q_lens, Tensor num_seqs, "
     "float sm_scale=1, int? sliding_window=None, float? soft_cap=None, float? mask_value=None, float? k_scale=None, "
