@@ -2,6 +2,7 @@
 
 import itertools
 
+import paged_decoding
 import pytest
 import torch
 from forms import FORMS, assert_near, collectives, for_tpu, in_form, tpu_kernels, tpu_program
@@ -177,6 +178,15 @@ def test_without_the_kernel_the_lengths_are_checked_and_the_padding_is_left_out(
         kernels.ragged_paged_attention(*to_device(operands), use_kernel=False)
 
 
+def test_the_result_needs_no_gradient_and_ignores_autocast():
+    operands, expected = ragged(MIXED)
+    q, *rest = to_device(operands)
+    with torch.autocast("xla", torch.bfloat16):
+        actual = kernels.ragged_paged_attention(q.requires_grad_(), *rest)
+    assert (actual.requires_grad, actual.dtype) == (False, torch.float32)
+    assert_near(actual, expected())
+
+
 def test_a_page_that_is_in_use_must_exist():
     operands, _ = ragged(MIXED)
     operands[3][0, 1] = len(operands[1])
@@ -295,5 +305,13 @@ def test_a_cache_that_is_split_by_heads_stays_split(form):
         return kernels.paged_attention(*first, *indices, 2), kernels.ragged_paged_attention(*second, *rest)
 
     with in_form(form):
-        assert collectives(both) == set()
+        # After a loop, the devices that hold copies of a result agree on it.
+        assert collectives(both) <= {"all-reduce"}
         assert_near(both(), (decoded(q, cached), expected()))
+
+
+def test_the_example_decodes_as_without_a_cache_and_compiles_once(capsys):
+    paged_decoding.main()
+    output = capsys.readouterr().out
+    assert "plain decoding on the CPU: 8 of 8" in output and compiles() <= 1
+    assert met.executed_fallback_ops() == []
