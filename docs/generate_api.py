@@ -31,8 +31,9 @@ object, `None` stands for it. After `import torch_xla`, each module is an attrib
 | Where | Names |
 | --- | --- |
 | `torch.ops.xla` | [`dynamo_mark_sharding`](spmd.md#partition-specs), `dynamo_set_buffer_donor_` |
-| The same, after importing `experimental.custom_kernel` | `flash_attention` |
+| The same, after importing `experimental.custom_kernel` | [Its kernels](kernels.md) |
 | The same, after importing `experimental.xla_marker` | [`mark_tensor`](export.md#keeping-a-part-whole) |
+| `_internal.jax_workarounds` | `jax_env_context`, `jax_import_guard`, `maybe_get_jax`, `requires_jax` |
 | `_internal.pjrt` | `spawn`, `spawn_threads`, `run_multiprocess`, `initialize_{{single,multi}}process` |
 | `_internal.tpu` | `get_tpu_{{env,type}}`, `num_available_{{chips,devices}}`, `num_tpu_workers`, `version` |
 | `runtime` | `_init_world_size_ordinal` |
