@@ -33,7 +33,7 @@ struct PJRT_Memory;
 struct PJRT_SerializedExecutable;
 struct PJRT_TopologyDescription;
 
-enum PJRT_Extension_Type : unsigned { PJRT_Extension_Type_FFI = 5 };
+enum PJRT_Extension_Type : unsigned { PJRT_Extension_Type_Custom_Partitioner = 2, PJRT_Extension_Type_FFI = 5 };
 struct PJRT_Extension_Base { size_t struct_size; PJRT_Extension_Type type; PJRT_Extension_Base* next; };
 LAZULI_STRUCT(Api_Version, int major_version; int minor_version);
 
@@ -52,7 +52,7 @@ LAZULI_STRUCT(Plugin_Attributes_Args, const PJRT_NamedValue* attributes; size_t 
 
 enum PJRT_Error_Code : unsigned {
   PJRT_Error_Code_DEADLINE_EXCEEDED = 4, PJRT_Error_Code_NOT_FOUND = 5, PJRT_Error_Code_RESOURCE_EXHAUSTED = 8,
-  PJRT_Error_Code_UNIMPLEMENTED = 12, PJRT_Error_Code_UNAVAILABLE = 14
+  PJRT_Error_Code_UNIMPLEMENTED = 12, PJRT_Error_Code_INTERNAL = 13, PJRT_Error_Code_UNAVAILABLE = 14
 };
 LAZULI_STRUCT(Error_Destroy_Args, PJRT_Error* error);
 LAZULI_STRUCT(Error_Message_Args, const PJRT_Error* error; const char* message; size_t message_size);
@@ -108,7 +108,8 @@ enum PJRT_Buffer_Type : unsigned {
   PJRT_Buffer_Type_S8, PJRT_Buffer_Type_S16, PJRT_Buffer_Type_S32, PJRT_Buffer_Type_S64,
   PJRT_Buffer_Type_U8, PJRT_Buffer_Type_U16, PJRT_Buffer_Type_U32, PJRT_Buffer_Type_U64,
   PJRT_Buffer_Type_F16, PJRT_Buffer_Type_F32, PJRT_Buffer_Type_F64, PJRT_Buffer_Type_BF16,
-  PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128, PJRT_Buffer_Type_F8E5M2, PJRT_Buffer_Type_F8E4M3FN
+  PJRT_Buffer_Type_C64, PJRT_Buffer_Type_C128, PJRT_Buffer_Type_F8E5M2, PJRT_Buffer_Type_F8E4M3FN,
+  PJRT_Buffer_Type_F8E5M2FNUZ = 19, PJRT_Buffer_Type_F8E4M3FNUZ, PJRT_Buffer_Type_F8E8M0FNU = 28
 };
 enum PJRT_HostBufferSemantics : unsigned {
   PJRT_HostBufferSemantics_kImmutableOnlyDuringCall = 0, PJRT_HostBufferSemantics_kMutableZeroCopy = 3
@@ -152,8 +153,9 @@ LAZULI_STRUCT(Executable_DeserializeAndLoad_Args, PJRT_Client* client; const cha
               size_t serialized_executable_size; PJRT_LoadedExecutable* loaded_executable; void* unused[2]);
 LAZULI_STRUCT(Executable_GetCompiledMemoryStats_Args, PJRT_Executable* executable;
               int64_t generated_code_size_in_bytes; int64_t argument_size_in_bytes; int64_t output_size_in_bytes;
-              int64_t alias_size_in_bytes; int64_t temp_size_in_bytes; int64_t unused[5];
-              int64_t peak_memory_in_bytes);
+              int64_t alias_size_in_bytes; int64_t temp_size_in_bytes; int64_t unused;
+              int64_t host_argument_size_in_bytes; int64_t host_output_size_in_bytes;
+              int64_t host_alias_size_in_bytes; int64_t host_temp_size_in_bytes; int64_t peak_memory_in_bytes);
 LAZULI_STRUCT(LoadedExecutable_Destroy_Args, PJRT_LoadedExecutable* executable);
 LAZULI_STRUCT(LoadedExecutable_GetExecutable_Args, PJRT_LoadedExecutable* loaded_executable;
               PJRT_Executable* executable);

@@ -11,9 +11,10 @@ namespace {
 using enum c10::ScalarType;
 
 // In the order of hlo::DType.
-constexpr std::array kTorchDTypes{Bool,     Byte,  UInt16, UInt32,        UInt64,       Char,
-                                  Short,    Int,   Long,   Float8_e4m3fn, Float8_e5m2,  Half,
-                                  BFloat16, Float, Double, ComplexFloat,  ComplexDouble};
+constexpr std::array kTorchDTypes{
+    Bool,  Byte,          UInt16,       UInt32,          UInt64,          Char,           Short, Int,
+    Long,  Float8_e4m3fn, Float8_e5m2,  Float8_e4m3fnuz, Float8_e5m2fnuz, Float8_e8m0fnu, Half,  BFloat16,
+    Float, Double,        ComplexFloat, ComplexDouble};
 
 constexpr auto kHloDTypes = [] {
   std::array<std::optional<hlo::DType>, static_cast<size_t>(NumOptions)> dtypes;

@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include <limits>
 #include <map>
 #include <memory>
 #include <set>
@@ -10,6 +11,7 @@
 #include "aten/errors.h"
 #include "aten/recorder.h"
 #include "aten/torch_versions.h"
+#include "hlo/float8.h"
 
 namespace lazuli::aten {
 namespace {
@@ -69,6 +71,13 @@ std::vector<std::string>& registered() {
   return names;
 }
 
+// Python's kernels call these. The other operators of our own are defined beside their callers.
+TORCH_LIBRARY_FRAGMENT(lazuli, library) {
+  library.def(
+      "grouped_rows(Tensor x, Tensor matrices, Tensor ends, Tensor? start, ScalarType dtype) -> Tensor");
+  library.def("grouped_sums(Tensor x, Tensor y, Tensor ends, Tensor? start, ScalarType dtype) -> Tensor");
+}
+
 }  // namespace
 
 void register_lowerings() {
@@ -77,6 +86,7 @@ void register_lowerings() {
       *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::XLA, __FILE__, __LINE__);
   static auto& own_library =
       *new torch::Library(torch::Library::IMPL, "lazuli", DispatchKey::XLA, __FILE__, __LINE__);
+  hlo::set_float8_saturates(!c10::Float8_e4m3fn(std::numeric_limits<float>::max()).isnan());
   const Overloads overloads = all_overloads();
   std::set<std::string> names;
   for (const lower::Lowering& lowering : lower::lowerings()) {

@@ -10,8 +10,9 @@ namespace lazuli::compile {
 namespace {
 
 std::string shape_of(const hlo::Type& type) {
-  constexpr std::array kInEnumOrder{"pred",     "u8",     "u16", "u32",  "u64", "s8",  "s16", "s32", "s64",
-                                    "f8e4m3fn", "f8e5m2", "f16", "bf16", "f32", "f64", "c64", "c128"};
+  constexpr std::array kInEnumOrder{
+      "pred",   "u8",         "u16",        "u32",       "u64", "s8",   "s16", "s32", "s64", "f8e4m3fn",
+      "f8e5m2", "f8e4m3fnuz", "f8e5m2fnuz", "f8e8m0fnu", "f16", "bf16", "f32", "f64", "c64", "c128"};
   const hlo::Dims axes = hlo::range(0, type.rank());
   return fmt::format("{}[{}]{}", kInEnumOrder.at(static_cast<size_t>(type.dtype)), fmt::join(type.dims, ","),
                      axes.empty() ? "" : fmt::format("{{{}}}", fmt::join(axes.rbegin(), axes.rend(), ",")));

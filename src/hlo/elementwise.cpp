@@ -7,6 +7,7 @@
 
 #include "hlo/channels_last.h"
 #include "hlo/exactness.h"
+#include "hlo/float8.h"
 #include "hlo/partitioning.h"
 #include "hlo/scalars.h"
 #include "hlo/shape.h"
@@ -106,6 +107,7 @@ Value convert(Value x, DType dtype) {
   if (is_complex(dtype) && !is_complex(x.dtype())) {
     return make_complex(convert(x, real_dtype(dtype)), constant(int64_t{0}, real_dtype(dtype)));
   }
+  if (const Value own = convert_float8(x, dtype); own.defined()) return own;
   // XLA saturates, where PyTorch wraps a float that is out of a small integer's range.
   if (is_float(x.dtype()) && is_integer(dtype) && byte_width(dtype) < 4) x = convert(x, DType::kInt64);
   return emit_elementwise("stablehlo.convert", {x}, dtype);

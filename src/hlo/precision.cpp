@@ -21,11 +21,11 @@ PrecisionScope::PrecisionScope(std::optional<Precision> precision)
     : outer_(std::exchange(in_scope, in_scope ? in_scope : precision)) {}
 PrecisionScope::~PrecisionScope() { in_scope = outer_; }
 
-std::string precision_attribute(DType dtype) {
+std::string precision_attribute(DType dtype, std::string_view dialect) {
   // One pass of any matrix unit has all of a bfloat16's bits.
   const Precision precision =
       dtype == DType::kBFloat16 ? Precision::kDefault : in_scope.value_or(Precision::kHighest);
-  return fmt::format("precision_config = [#stablehlo<precision {0}>, #stablehlo<precision {0}>]",
+  return fmt::format("precision_config = [#{0}<precision {1}>, #{0}<precision {1}>]", dialect,
                      std::array{"DEFAULT", "HIGH", "HIGHEST"}[static_cast<size_t>(precision)]);
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "hlo/type.h"
 
@@ -30,6 +31,6 @@ class PrecisionScope {
 };
 
 // For operands of this dtype.
-std::string precision_attribute(DType dtype);
+std::string precision_attribute(DType dtype, std::string_view dialect = "stablehlo");
 
 }  // namespace lazuli::hlo

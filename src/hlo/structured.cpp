@@ -38,11 +38,16 @@ Values emit_reduction(std::string_view op, const Values& inputs, const Values& i
   return results_of(Builder::current().add(std::move(node)));
 }
 
-// The same elements as they were before they were widened from 16 bits, and otherwise nothing.
+bool is_matmul_operand(DType dtype) {
+  return is_16_bit_float(dtype) ||
+         (target().has.float8_matmuls && (dtype == DType::kFloat8E4M3FN || dtype == DType::kFloat8E5M2));
+}
+
+// The same elements as they were before they were widened, and otherwise nothing.
 Value before_widening(Value x) {
   const Node& node = x.node();
   if (node.op == "stablehlo.convert")
-    return is_16_bit_float(node.operands[0].dtype()) ? node.operands[0] : Value();
+    return is_matmul_operand(node.operands[0].dtype()) ? node.operands[0] : Value();
   const bool only_moves = node.op == "stablehlo.reshape" || node.op == "stablehlo.transpose" ||
                           node.op == "stablehlo.broadcast_in_dim";
   const Value narrow = only_moves ? before_widening(node.operands[0]) : Value();
@@ -53,11 +58,13 @@ Value before_widening(Value x) {
   return {&Builder::current().add(std::move(moved)), 0};
 }
 
-// A product of two 16-bit floats is exact in float32, so this changes no term of the sum.
+// A product of two narrow floats is exact in float32, so this changes no term of the sum.
 void undo_widening(Value& x, Value& y) {
   if (x.dtype() != DType::kFloat32 || !target().has.narrow_matmuls) return;
   const Value narrow_x = before_widening(x), narrow_y = before_widening(y);
-  if (!narrow_x.defined() || !narrow_y.defined() || narrow_x.dtype() != narrow_y.dtype()) return;
+  if (!narrow_x.defined() || !narrow_y.defined()) return;
+  const bool are_float8 = is_float8(narrow_x.dtype()) && is_float8(narrow_y.dtype());
+  if (narrow_x.dtype() != narrow_y.dtype() && !are_float8) return;
   x = narrow_x;
   y = narrow_y;
 }

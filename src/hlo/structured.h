@@ -42,7 +42,7 @@ struct DotAxes {
 };
 
 // The result has the batch axes, then what remains of x, then what remains of y. Operands that were both
-// widened from one 16-bit dtype go in as that, where the target can multiply it.
+// widened from one narrow dtype go in as that, where the target can multiply it.
 Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes);
 
 // Where an operand keeps what. For the kernel, `batch` is the output feature and `feature` the input feature.

@@ -21,6 +21,14 @@ struct Target {
     bool integer_convolutions = true;
     // Matmuls and convolutions take 16-bit floats, and sum them in float32.
     bool narrow_matmuls = true;
+    // And float8_e4m3fn and float8_e5m2 likewise, in any pairing.
+    bool float8_matmuls = false;
+    // It has kernels for ragged dots.
+    bool ragged_matmuls = false;
+    // Programs may call its vendor's attention.
+    bool fused_attention = false;
+    // Values may lie in the memory kind `pinned_host`. See host_memory.h.
+    bool host_memory = false;
     // Programs may call the back end's own kernels; and those multiply bfloat16 as it is.
     bool kernels = false;
     bool bfloat16_kernels = false;

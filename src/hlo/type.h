@@ -21,6 +21,9 @@ enum class DType : uint8_t {
   kInt64,
   kFloat8E4M3FN,
   kFloat8E5M2,
+  kFloat8E4M3FNUZ,
+  kFloat8E5M2FNUZ,
+  kFloat8E8M0FNU,
   kFloat16,
   kBFloat16,
   kFloat32,
@@ -36,6 +39,7 @@ constexpr bool is_float(DType dtype) { return DType::kFloat8E4M3FN <= dtype && d
 constexpr bool is_complex(DType dtype) { return dtype >= DType::kComplex64; }
 constexpr bool is_inexact(DType dtype) { return is_float(dtype) || is_complex(dtype); }
 
+constexpr bool is_float8(DType dtype) { return is_float(dtype) && dtype < DType::kFloat16; }
 constexpr bool is_16_bit_float(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
 // The type that arithmetic is carried out in: float32 for the floats narrower than that.

@@ -1,14 +1,15 @@
 // Matmuls of matrices and vectors.
+#include "lower/matmul.h"
+
 #include "hlo/partitioning.h"
 #include "hlo/rewrites.h"
+#include "hlo/target.h"
 #include "lower/lowering.h"
 #include "lower/partitioned_matmul.h"
 
 namespace lazuli::lower {
-namespace {
 
-// Contracts the last axis of x with the first axis of y after the batch. A bias is for each column.
-Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias = {}) {
+Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias) {
   require(x.rank() == x_rank && y.rank() == y_rank,
           "expected a {}D and a {}D tensor, but got the shapes {} and {}", x_rank, y_rank, x.dims(),
           y.dims());
@@ -22,6 +23,20 @@ Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias = {}
   const Value result = multiply(widen(x), widen(y), x_rank, y_rank);
   return convert(result + broadcast_to(widen(bias), result.dims()), x.dtype());
 }
+
+Value multiply_to_float32(Value x, Value y) {
+  const auto is_usual = [](Value each) {
+    return each.dtype() == DType::kFloat8E4M3FN || each.dtype() == DType::kFloat8E5M2;
+  };
+  const bool stay = target().has.float8_matmuls && is_usual(x) && is_usual(y);
+  const auto operand = [&](Value each) {
+    const bool has_16_bits = is_float8(each.dtype()) && !stay && target().has.narrow_matmuls;
+    return convert(has_16_bits ? convert(each, DType::kBFloat16) : each, DType::kFloat32);
+  };
+  return multiply(operand(x), operand(y), x.rank(), x.rank());
+}
+
+namespace {
 
 template <int64_t kXRank, int64_t kYRank>
 Value matmul(Value x, Value y) {

@@ -37,7 +37,9 @@ double largest_finite(DType dtype) {
     using enum DType;
       // clang-format off
     case kFloat8E4M3FN: return 448;
-    case kFloat8E5M2: return 57344;
+    case kFloat8E4M3FNUZ: return 240;
+    case kFloat8E5M2: case kFloat8E5M2FNUZ: return 57344;
+    case kFloat8E8M0FNU: return 0x1p127;
     case kFloat16: return 65504;
     case kBFloat16: return 0x1.FEp127;
     case kFloat32: return std::numeric_limits<float>::max();

@@ -28,6 +28,9 @@ PJRT_Buffer_Type pjrt_type(hlo::DType dtype) {
     case kInt64: return PJRT_Buffer_Type_S64;
     case kFloat8E4M3FN: return PJRT_Buffer_Type_F8E4M3FN;
     case kFloat8E5M2: return PJRT_Buffer_Type_F8E5M2;
+    case kFloat8E4M3FNUZ: return PJRT_Buffer_Type_F8E4M3FNUZ;
+    case kFloat8E5M2FNUZ: return PJRT_Buffer_Type_F8E5M2FNUZ;
+    case kFloat8E8M0FNU: return PJRT_Buffer_Type_F8E8M0FNU;
     case kFloat16: return PJRT_Buffer_Type_F16;
     case kBFloat16: return PJRT_Buffer_Type_BF16;
     case kFloat32: return PJRT_Buffer_Type_F32;

@@ -38,9 +38,10 @@ struct FfiExtension {
 
 hlo::DType to_hlo(ffi::DataType dtype) {
   // In the order of hlo::DType.
-  static constexpr std::array kDTypes{ffi::PRED, ffi::U8,  ffi::U16, ffi::U32,      ffi::U64,    ffi::S8,
-                                      ffi::S16,  ffi::S32, ffi::S64, ffi::F8E4M3FN, ffi::F8E5M2, ffi::F16,
-                                      ffi::BF16, ffi::F32, ffi::F64, ffi::C64,      ffi::C128};
+  static constexpr std::array kDTypes{
+      ffi::PRED, ffi::U8,   ffi::U16,      ffi::U32,    ffi::U64,        ffi::S8,         ffi::S16,
+      ffi::S32,  ffi::S64,  ffi::F8E4M3FN, ffi::F8E5M2, ffi::F8E4M3FNUZ, ffi::F8E5M2FNUZ, ffi::F8E8M0FNU,
+      ffi::F16,  ffi::BF16, ffi::F32,      ffi::F64,    ffi::C64,        ffi::C128};
   return static_cast<hlo::DType>(std::ranges::find(kDTypes, dtype) - kDTypes.begin());
 }
 

@@ -9,7 +9,11 @@ hlo::Target Backend::target() const {
   // bits, and refuses the rest.
   return {.platform = "tpu",
           .model = model_,
-          .has = {.float64 = false, .int64_contractions = false, .integer_convolutions = false},
+          .has = {.float64 = false,
+                  .int64_contractions = false,
+                  .integer_convolutions = false,
+                  .ragged_matmuls = true,
+                  .host_memory = true},
           .needs = {.wrong_splits = hlo::kWrongSplitsOfXla}};
 }
 

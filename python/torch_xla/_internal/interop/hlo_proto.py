@@ -71,6 +71,7 @@ _MESSAGES = {
 _ELEMENTS = {
     **dict(enumerate(["PRED", "S8", "S16", "S32", "S64", "U8", "U16", "U32", "U64", "F16", "F32", "F64"], 1)),
     **{13: "TUPLE", 15: "C64", 16: "BF16", 17: "TOKEN", 18: "C128", 19: "F8E5M2", 20: "F8E4M3FN"},
+    **{24: "F8E5M2FNUZ", 25: "F8E4M3FNUZ", 33: "F8E8M0FNU"},
 }
 
 

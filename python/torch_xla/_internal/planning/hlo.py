@@ -23,6 +23,9 @@ _TYPES = {
     20: ("f8e4m3fn", 8),
     21: ("s4", 4),
     22: ("u4", 4),
+    24: ("f8e5m2fnuz", 8),
+    25: ("f8e4m3fnuz", 8),
+    33: ("f8e8m0fnu", 8),
 }
 _TUPLE = 13
 _HIGHEST = 2  # Of xla.PrecisionConfig.Precision.

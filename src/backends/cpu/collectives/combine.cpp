@@ -2,7 +2,10 @@
 
 #include <c10/util/BFloat16.h>
 #include <c10/util/Float8_e4m3fn.h>
+#include <c10/util/Float8_e4m3fnuz.h>
 #include <c10/util/Float8_e5m2.h>
+#include <c10/util/Float8_e5m2fnuz.h>
+#include <c10/util/Float8_e8m0fnu.h>
 #include <c10/util/Half.h>
 
 #include <algorithm>
@@ -79,6 +82,9 @@ void combine(Reduction reduction, hlo::DType dtype, std::span<const Bytes> parts
                                        combine_as<int64_t>,
                                        combine_as<c10::Float8_e4m3fn, float>,
                                        combine_as<c10::Float8_e5m2, float>,
+                                       combine_as<c10::Float8_e4m3fnuz, float>,
+                                       combine_as<c10::Float8_e5m2fnuz, float>,
+                                       combine_as<c10::Float8_e8m0fnu, float>,
                                        combine_as<c10::Half, float>,
                                        combine_as<c10::BFloat16, float>,
                                        combine_as<float>,
