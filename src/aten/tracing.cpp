@@ -117,11 +117,11 @@ Tensors while_loop(const Function& condition, const Function& body, const Tensor
 }
 
 Tensors scan(const Function& body, const Tensors& carried, const Tensors& sliced, const Tensors& rest,
-             int64_t length, bool reverse) {
+             int64_t length, bool reverse, size_t offloaded) {
   const Tensors operands = joined({&carried, &sliced, &rest});
   runtime::Device& device = common_device(operands);
   const tape::OpRef op =
-      scan_op(body.graph, {carried.size(), sliced.size(), length, reverse}, types_of(operands));
+      scan_op(body.graph, {carried.size(), sliced.size(), length, reverse, offloaded}, types_of(operands));
   return record_call(device, op, operands, with_fresh_keys(body, device));
 }
 

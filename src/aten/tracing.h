@@ -29,6 +29,6 @@ Tensors call(const Function& function, const Tensors& arguments);
 Tensors while_loop(const Function& condition, const Function& body, const Tensors& carried,
                    const Tensors& condition_rest, const Tensors& body_rest);
 Tensors scan(const Function& body, const Tensors& carried, const Tensors& sliced, const Tensors& rest,
-             int64_t length, bool reverse);
+             int64_t length, bool reverse, size_t offloaded);
 
 }  // namespace lazuli::aten

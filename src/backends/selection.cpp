@@ -37,7 +37,8 @@ std::unique_ptr<runtime::Backend> backend_of_plugin(const Platform& platform, pj
   // With this attribute, a plugin that wraps the CPU's under another name says so.
   const bool compiles_on_cpu =
       says(platform, "platform_name", "cpu") || says(platform, "lazuli_compiler", "cpu");
-  return compiles_on_cpu ? cpu::with_work_arounds(std::move(backend)) : std::move(backend);
+  if (!compiles_on_cpu) return backend;
+  return cpu::with_work_arounds(std::move(backend), says(platform, "lazuli_host_memory", "pinned_host"));
 }
 
 }  // namespace

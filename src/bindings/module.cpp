@@ -15,6 +15,7 @@ PYBIND11_MODULE(_XLAC, module) {
   bind_interchange(module);
   bind_operators(module);
   bind_collectives(module);
+  bind_offloading(module);
   bind_planning(module);
   bind_recovery(module);
 }

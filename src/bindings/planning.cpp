@@ -97,7 +97,7 @@ pjrt::Compiled compile_for(const pjrt::Topology& topology, const std::string& te
 auto memory_of(const pjrt::Compiled& compiled) {
   if (!compiled.memory)
     fail(ErrorKind::kNotImplemented, "this PJRT plugin does not tell how much memory a program needs");
-  const auto [arguments, outputs, temporaries, aliased] = *compiled.memory;
+  const auto [arguments, outputs, temporaries, aliased, on_host] = *compiled.memory;
   return std::tuple(arguments, outputs, temporaries, aliased);
 }
 
@@ -143,15 +143,23 @@ void bind_planning(py::module_& module) {
 
   py::class_<pjrt::Compiled>(module, "Compiled", py::module_local())
       .def_property_readonly("memory", memory_of)
+      .def_property_readonly("host_bytes",
+                             [](const pjrt::Compiled& compiled) {
+                               return compiled.memory.value_or(pjrt::MemoryNeeds{}).on_host;
+                             })
       .def_property_readonly("module", [](const pjrt::Compiled& compiled) {
         return SharedMessage::of(compiled.optimized_module);
       });
 
   py::class_<pjrt::Topology>(module, "Topology", py::module_local())
-      .def(py::init([](const std::string& library, const pjrt::NamedValues& options) {
-        const py::gil_scoped_release without_gil;
-        return pjrt::Topology(pjrt::Plugin::load(library), options);
-      }))
+      .def(py::init(
+               [](const std::string& library, const pjrt::NamedValues& options, const std::string& platform) {
+                 const py::gil_scoped_release without_gil;
+                 const pjrt::Plugin& plugin = pjrt::Plugin::load(library);
+                 backends::backend_for(platform)->start(plugin, library);
+                 return pjrt::Topology(plugin, options);
+               }),
+           py::arg("library"), py::arg("options"), py::arg("platform") = "generic")
       .def("compile", compile_for, WithoutGil());
 }
 

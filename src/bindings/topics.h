@@ -23,6 +23,7 @@ void bind_diagnostics(py::module_& module);
 void bind_interchange(py::module_& module);
 void bind_operators(py::module_& module);
 void bind_collectives(py::module_& module);
+void bind_offloading(py::module_& module);
 void bind_planning(py::module_& module);
 void bind_recovery(py::module_& module);
 

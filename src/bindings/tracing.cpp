@@ -65,7 +65,8 @@ void bind_tracing(py::module_& module) {
   module.def("capture", aten::capture);
   module.def("call", aten::call);
   module.def("while_loop", aten::while_loop);
-  module.def("scan", aten::scan);
+  module.def("scan", aten::scan, py::arg("body"), py::arg("carried"), py::arg("sliced"), py::arg("rest"),
+             py::arg("length"), py::arg("reverse"), py::arg("offloaded") = 0);
 
   module.def("_get_xla_tensors_text",
              [](const Tensors& tensors) { return aten::print_pending(tensors, "text"); });

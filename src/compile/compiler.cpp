@@ -184,8 +184,11 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
                                          order_or_natural(lowered, graph.partitions));
     for (size_t i = 0; i < shardings.size(); ++i) shardings[i] = shardings[i] ? shardings[i] : chosen[i];
   }
-  for (size_t i = 0; i < shardings.size(); ++i)
-    program.result_bytes.push_back(shard_type(lowered.result_types[i], shardings[i]).bytes());
+  for (size_t i = 0; i < shardings.size(); ++i) {
+    const bool is_on_host =
+        graph.target.has.host_memory && i < graph.outputs.size() && graph.outputs[i].is_offloaded;
+    program.result_sizes.push_back({shard_type(lowered.result_types[i], shardings[i]).bytes(), is_on_host});
+  }
   program.result_shardings = std::move(shardings);
   program.inputs = graph.inputs;
   if (!mesh_.stand_in) program.device_order = std::move(lowered.device_order);

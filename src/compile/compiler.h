@@ -31,7 +31,7 @@ struct Program {
   std::unique_ptr<pjrt::Executable> executable;
   std::vector<tape::Graph::Input> inputs;
   std::vector<int32_t> input_of_parameter;
-  std::vector<int64_t> result_bytes;  // On one device.
+  std::vector<pjrt::ResultSize> result_sizes;
   std::vector<hlo::ShardingRef> result_shardings;
   std::vector<FaultSite> faults;
   hlo::Dims device_order;       // In which the executable takes the devices. Empty for their own.

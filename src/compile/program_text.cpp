@@ -5,6 +5,7 @@
 
 #include "hlo/barrier.h"
 #include "hlo/elementwise.h"
+#include "hlo/host_memory.h"
 #include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/printer.h"
@@ -26,15 +27,24 @@ std::vector<int32_t> inputs_in_parameter_order(const tape::Graph& graph) {
   return order;
 }
 
+std::string listed(std::vector<std::string> attributes) {
+  std::erase(attributes, "");
+  return fmt::to_string(fmt::join(attributes, ", "));
+}
+
+std::string donation_attribute(int32_t donation) {
+  if (donation == tape::Graph::kKept) return {};
+  return donation == tape::Graph::kDonatedToAnyOutput
+             ? "jax.buffer_donor = true"
+             : fmt::format("tf.aliasing_output = {} : i32", donation);
+}
+
 // The partitioner would split a parameter of which nothing is said.
-std::string parameter_attributes(const tape::Graph::Input& input, int64_t partitions) {
-  std::string sharding = boundary_attribute(
-      input.sharding ? input.sharding : hlo::Sharding::replicated(input.type.rank(), partitions));
-  if (input.donation == tape::Graph::kKept) return sharding;
-  const std::string donation = input.donation == tape::Graph::kDonatedToAnyOutput
-                                   ? "jax.buffer_donor = true"
-                                   : fmt::format("tf.aliasing_output = {} : i32", input.donation);
-  return sharding.empty() ? donation : fmt::format("{}, {}", donation, sharding);
+std::string parameter_attributes(Value parameter, const tape::Graph::Input& input, int64_t partitions) {
+  return listed(
+      {donation_attribute(input.donation), memory_kind_attribute(parameter),
+       boundary_attribute(input.sharding ? input.sharding
+                                         : hlo::Sharding::replicated(input.type.rank(), partitions))});
 }
 
 // A barrier hides that it is a parameter. Every matrix gets one, since XLA's simplifications may bring any of
@@ -63,27 +73,29 @@ Lowered lower_program(const tape::Graph& graph, const Codegen& codegen, const At
   hlo::Attributes attributes;
   Values inputs(graph.inputs.size());
   for (const int32_t i : lowered.input_of_parameter) {
-    const auto& [type, sharding, donation] = graph.inputs[i];
-    const Value parameter = builder.parameter(boundary_type(type, sharding));
+    const auto& [type, sharding, donation, is_offloaded] = graph.inputs[i];
+    const Value parameter = builder.parameter(boundary_type(type, sharding))
+                                .on_host(is_offloaded && graph.target.has.host_memory);
     if (sharding) rewrites->note_sharding(parameter, *sharding);
     inputs[i] = from_boundary(hidden_if_matrix(parameter), type, sharding);
-    attributes.parameters.push_back(parameter_attributes(graph.inputs[i], graph.partitions));
+    attributes.parameters.push_back(parameter_attributes(parameter, graph.inputs[i], graph.partitions));
   }
   int64_t scalar_count = 0;
   for (const tape::OpRef& op : graph.ops) scalar_count += static_cast<int64_t>(op->scalar_count);
   const Value scalars = scalar_count == 0 ? Value() : builder.parameter(hlo::scalars_type(scalar_count));
 
   if (scalars.defined())
-    attributes.parameters.push_back(parameter_attributes({scalars.type()}, graph.partitions));
+    attributes.parameters.push_back(parameter_attributes(scalars, {scalars.type()}, graph.partitions));
 
   Values results = lower_main(graph, inputs, scalars);
   const auto types = graph.result_types();
   for (size_t i = 0; i < results.size(); ++i) {
-    auto [number, sharding] = graph.outputs[i];
+    auto [number, sharding, is_offloaded] = graph.outputs[i];
     const hlo::Type& type = number < 0 ? graph.inputs[~number].type : *types[number];
     if (is_stacked(results[i], type)) sharding = hlo::Sharding::manual(type.rank(), graph.partitions);
     results[i] = to_boundary(results[i], type, sharding);
-    attributes.results.push_back(boundary_attribute(sharding));
+    results[i] = is_offloaded ? to_host(results[i]) : to_device(results[i]);
+    attributes.results.push_back(listed({boundary_attribute(sharding), memory_kind_attribute(results[i])}));
     lowered.result_types.push_back(type);
     lowered.result_shardings.push_back(std::move(sharding));
   }

@@ -62,6 +62,14 @@ class Value {
     return copy;
   }
 
+  // See host_memory.h.
+  bool is_on_host() const { return is_on_host_; }
+  Value on_host(bool is_on_host = true) const {
+    Value copy = *this;
+    copy.is_on_host_ = is_on_host;
+    return copy;
+  }
+
   // Whether this is known, while building, to be the constant `number`.
   bool is(double number) const;
 
@@ -69,6 +77,7 @@ class Value {
   const Node* node_ = nullptr;
   int index_ = 0;
   bool weak_ = false;
+  bool is_on_host_ = false;
 };
 
 using Values = std::vector<Value>;

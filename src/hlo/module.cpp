@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "hlo/elementwise.h"
+#include "hlo/host_memory.h"
 #include "hlo/printer.h"
 #include "hlo/rewrites.h"
 
@@ -77,19 +78,23 @@ bool moves_as_integers(DType dtype) {
 
 Values Module::call(const Hash& key, const Values& arguments, const Body& body) {
   // In a manual region the same function has other collectives, and no annotations.
-  const Hash form = Hasher().add(key).add(static_cast<uint64_t>(is_on_each_device)).finish();
+  Hasher hasher;
+  for (const Value argument : arguments) hasher.add(static_cast<uint64_t>(argument.is_on_host()));
+  const Hash form = hasher.add(key).add(static_cast<uint64_t>(is_on_each_device)).finish();
   if (!functions_.contains(form)) {
     Builder builder;
     for (const Value argument : arguments) builder.parameter(argument.type());
-    Values results = body(Values(builder.parameters()));
+    Values results = body(placed_as(builder.parameters(), arguments));
     if (!builder.faults().empty()) results.push_back(fault_code(builder.faults()));
     Function function{fmt::format("function{}", functions_.size()), types_of(results), builder.faults()};
+    for (const Value result : results) function.is_on_host.push_back(result.is_on_host());
     declarations_ += print_function(function.name, builder, results);
     functions_.emplace(form, std::move(function));
   }
   const Function& function = functions_.at(form);
   Values results = results_of(Builder::current().add(
       {"func.call", arguments, function.result_types, fmt::format("callee = @{}", function.name)}));
+  for (size_t i = 0; i < results.size(); ++i) results[i] = results[i].on_host(function.is_on_host[i]);
   if (!function.faults.empty()) {
     adopt_faults(function.faults, results.back());
     results.pop_back();

@@ -82,6 +82,7 @@ class Module {
     std::string name;
     std::vector<Type> result_types;
     std::vector<Fault> faults;
+    std::vector<bool> is_on_host;  // Of each result.
   };
 
   Module* outer_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "hlo/device_collective.h"
+#include "hlo/host_memory.h"
 #include "hlo/module.h"
 #include "hlo/printer.h"
 #include "hlo/rewrites.h"
@@ -134,11 +135,13 @@ Type boundary_type(const Type& type, const ShardingRef& sharding) {
 }
 
 Value from_boundary(Value x, const Type& type, const ShardingRef& sharding) {
-  return is_split(sharding) && !sharding->is_manual() ? crop_to(x, type.dims) : x;
+  const bool is_padded = is_split(sharding) && !sharding->is_manual() && x.type() != type;
+  return is_padded ? crop_to(to_device(x), type.dims) : x;
 }
 
 Value to_boundary(Value x, const Type& type, const ShardingRef& sharding) {
-  if (!is_split(sharding) || !is_partitioned()) return x;
+  if (x.type() == boundary_type(type, sharding) || !is_split(sharding) || !is_partitioned()) return x;
+  x = to_device(x);
   return sharding->is_manual() ? stacked(x, type) : pad_to(x, sharding->padded_dims(type.dims));
 }
 
@@ -222,13 +225,15 @@ Values on_each_device(const Values& values, const std::vector<Type>& types, cons
   std::vector<MeshAxes> in, out;
   std::vector<Dims> keys(count);
   for (size_t i = 0; i < values.size(); ++i) {
-    operands.push_back(stacked(values[i], types[i]));
+    // What is on the host stays there, unless it must be stacked first.
+    operands.push_back(is_stacked(values[i], types[i]) ? values[i] : stacked(to_device(values[i]), types[i]));
     in.push_back(stack_in_mesh(types[i].rank()));
     const Dims same = equal_devices(values[i], types[i]);
     for (int64_t device = 0; device < count; ++device) keys[device].push_back(same[device]);
   }
   std::vector<Fault> faults;
   std::vector<Type> stacks;
+  std::vector<bool> is_on_host;
   std::string text;
   {
     Builder builder;
@@ -236,13 +241,14 @@ Values on_each_device(const Values& values, const std::vector<Type>& types, cons
     for (const Type& type : types)
       own.push_back(reshape(builder.parameter({type.dtype, join({1}, type.dims)}), type.dims));
     const bool was_inside = std::exchange(Module::current().is_on_each_device, true);
-    Values results = body(own);
+    Values results = body(placed_as(own, operands));
     Module::current().is_on_each_device = was_inside;
     faults = builder.faults();
     if (!faults.empty()) results.push_back(fault_code(faults));
     for (Value& result : results) {
       stacks.push_back({result.dtype(), join({count}, result.dims())});
       out.push_back(stack_in_mesh(result.rank()));
+      is_on_host.push_back(result.is_on_host());
       result = unsqueeze(result, 0);
     }
     text = print_region(builder, results, "sdy.return");
@@ -253,6 +259,7 @@ Values on_each_device(const Values& values, const std::vector<Type>& types, cons
   node.regions = {std::move(text)};
   node.equals = equals.empty() ? first_equals(keys) : std::move(equals);
   Values results = results_of(Builder::current().add(std::move(node)));
+  for (size_t i = 0; i < results.size(); ++i) results[i] = results[i].on_host(is_on_host[i]);
   if (!faults.empty()) {
     adopt_faults(faults, reduce_max(results.back(), {0}));
     results.pop_back();

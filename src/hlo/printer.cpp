@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "hlo/module.h"
+#include "hlo/move_order.h"
 #include "hlo/order.h"
 #include "hlo/relays.h"
 #include "hlo/rewrites.h"
@@ -163,9 +164,9 @@ std::string print_results_and_body(const Builder& builder, const Values& results
   const auto print = [&](Value result) {
     return mlir_name(result.type()) + attributes_at(attributes, next++);
   };
+  const FunctionBody body = with_moves_in_order(needed_nodes(builder, results), results);
   return fmt::format("({}) {{\n{}{}", list(results, print),
-                     print_in_stages(needed_nodes(builder, results), results, functions),
-                     print_return(results));
+                     print_in_stages(body.nodes, body.results, functions), print_return(body.results));
 }
 
 }  // namespace
@@ -186,12 +187,27 @@ std::string print_module(const Builder& builder, const Values& results, const At
 }
 
 std::string print_function(std::string_view name, const Builder& builder, const Values& results) {
-  return print_private(name, builder.parameters(), needed_nodes(builder, results), results);
+  const FunctionBody body = with_moves_in_order(needed_nodes(builder, results), results);
+  return print_private(name, builder.parameters(), body.nodes, body.results);
 }
 
 std::string print_region(const Builder& builder, const Values& results, std::string_view terminator) {
   return fmt::format("{{\n  ^body({}):\n{}{}  }}", print_parameters(builder.parameters()),
                      print_nodes(needed_nodes(builder, results)), print_return(results, terminator));
+}
+
+Dims row_major_layout(int64_t rank) {
+  const Dims axes = range(0, rank);
+  return {axes.rbegin(), axes.rend()};
+}
+
+std::string layout_attributes(const std::vector<Dims>& of_operands, const std::vector<Dims>& of_results) {
+  const auto print = [](const Dims& layout) {
+    return fmt::format("dense<{}> : tensor<{}xindex>", layout.empty() ? "" : fmt::to_string(layout),
+                       layout.size());
+  };
+  return fmt::format("operand_layouts = [{}], result_layouts = [{}]", list(of_operands, print),
+                     list(of_results, print));
 }
 
 std::string quoted(std::string_view text) {

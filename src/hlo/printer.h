@@ -22,6 +22,10 @@ std::string print_function(std::string_view name, const Builder& builder, const 
 std::string print_region(const Builder& builder, const Values& results,
                          std::string_view terminator = "stablehlo.return");
 
+// Of a custom call. A layout lists an array's axes from the minor to the major.
+Dims row_major_layout(int64_t rank);
+std::string layout_attributes(const std::vector<Dims>& of_operands, const std::vector<Dims>& of_results);
+
 // Any bytes as a string of MLIR.
 std::string quoted(std::string_view text);
 

@@ -9,23 +9,26 @@
 
 namespace lazuli::pjrt {
 
-Buffer::Buffer(Device& device, PJRT_Buffer* handle, int64_t bytes)
-    : device_(&device), handle_(handle), bytes_(bytes) {
-  device.count(bytes);
+Buffer::Buffer(Device& device, PJRT_Buffer* handle, int64_t bytes, bool is_counted)
+    : device_(&device), handle_(handle), bytes_(bytes), is_counted_(is_counted) {
+  if (is_counted) device.count(bytes);
 }
 
 Buffer::~Buffer() {
   if (handle_ == nullptr) return;
-  device_->count(-bytes_);
+  stop_counting();
   LAZULI_PJRT_RELEASE(device_->plugin(), Buffer_Destroy, .buffer = handle_);
 }
 
-void Buffer::stop_counting() { device_->count(-std::exchange(bytes_, 0)); }
+void Buffer::stop_counting() {
+  if (std::exchange(is_counted_, false)) device_->count(-bytes_);
+}
 
 void Buffer::swap(Buffer& other) noexcept {
   std::swap(device_, other.device_);
   std::swap(handle_, other.handle_);
   std::swap(bytes_, other.bytes_);
+  std::swap(is_counted_, other.is_counted_);
   std::swap(ready_, other.ready_);
 }
 

@@ -24,7 +24,7 @@ struct HostCopy {
 class Buffer {
  public:
   Buffer() = default;
-  Buffer(Device& device, PJRT_Buffer* handle, int64_t bytes);
+  Buffer(Device& device, PJRT_Buffer* handle, int64_t bytes, bool is_counted = true);
   Buffer(Buffer&& other) noexcept { swap(other); }
   Buffer& operator=(Buffer&& other) noexcept {
     Buffer(std::move(other)).swap(*this);
@@ -62,6 +62,7 @@ class Buffer {
   Device* device_ = nullptr;
   PJRT_Buffer* handle_ = nullptr;
   int64_t bytes_ = 0;
+  bool is_counted_ = true;
   // Kept, because Tenstorrent's plugin gives a buffer only one ready event.
   mutable std::shared_ptr<const Completion> ready_;
 };

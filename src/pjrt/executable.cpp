@@ -56,7 +56,9 @@ std::optional<MemoryNeeds> memory_needs(const Plugin& plugin, PJRT_Executable* e
   try {
     const auto stats = LAZULI_PJRT_CALL(plugin, Executable_GetCompiledMemoryStats, .executable = executable);
     return MemoryNeeds{stats.argument_size_in_bytes, stats.output_size_in_bytes, stats.temp_size_in_bytes,
-                       stats.alias_size_in_bytes};
+                       stats.alias_size_in_bytes,
+                       stats.host_argument_size_in_bytes + stats.host_output_size_in_bytes +
+                           stats.host_temp_size_in_bytes - stats.host_alias_size_in_bytes};
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -89,8 +91,8 @@ std::string optimized_module(const Plugin& plugin, PJRT_Executable* executable) 
 }
 
 Execution Executable::execute(std::span<Device* const> devices, std::span<PJRT_Buffer* const> inputs,
-                              std::span<const int64_t> output_bytes, std::function<void()> on_finish) const {
-  const size_t input_count = inputs.size() / devices.size(), output_count = output_bytes.size();
+                              std::span<const ResultSize> results, std::function<void()> on_finish) const {
+  const size_t input_count = inputs.size() / devices.size(), output_count = results.size();
   std::vector<PJRT_Buffer*> outputs(output_count * devices.size());
   std::vector<PJRT_Buffer* const*> input_lists;
   std::vector<PJRT_Buffer**> output_lists;
@@ -107,8 +109,10 @@ Execution Executable::execute(std::span<Device* const> devices, std::span<PJRT_B
                    .execute_device = devices.size() == 1 ? devices[0]->handle() : nullptr);
   Execution execution{.completion = watch_all(plugin_, finished, std::move(on_finish))};
   execution.outputs.reserve(outputs.size());
-  for (size_t i = 0; i < outputs.size(); ++i)
-    execution.outputs.emplace_back(*devices[i / output_count], outputs[i], output_bytes[i % output_count]);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto [bytes, is_on_host] = results[i % output_count];
+    execution.outputs.emplace_back(*devices[i / output_count], outputs[i], bytes, /*is_counted=*/!is_on_host);
+  }
   return execution;
 }
 

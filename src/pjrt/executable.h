@@ -18,12 +18,19 @@ struct Execution {
   std::shared_ptr<const Completion> completion;
 };
 
+// Of a program's result, on one device.
+struct ResultSize {
+  int64_t bytes;
+  bool is_on_host = false;
+};
+
 // In bytes on one device.
 struct MemoryNeeds {
   int64_t arguments = 0;
   int64_t outputs = 0;
   int64_t temporaries = 0;
   int64_t aliased = 0;  // Of the outputs, what takes an argument's memory.
+  int64_t on_host = 0;  // Beside all those.
 
   int64_t allocated() const { return temporaries + outputs - aliased; }
 };
@@ -49,10 +56,9 @@ class Executable {
   std::string optimized_module() const;
 
   // Starts a run, and returns without waiting for it. `devices` are those that it was compiled for, or else
-  // any one. `inputs` are those of each device in turn, and `output_bytes` has the size of each output on
-  // one.
+  // any one. `inputs` are those of each device in turn.
   Execution execute(std::span<Device* const> devices, std::span<PJRT_Buffer* const> inputs,
-                    std::span<const int64_t> output_bytes, std::function<void()> on_finish) const;
+                    std::span<const ResultSize> results, std::function<void()> on_finish) const;
 
  private:
   std::shared_ptr<PJRT_Executable> unloaded() const;

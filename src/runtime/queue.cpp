@@ -265,7 +265,7 @@ void Queue::launch(Job& job) {
     }
   }
   auto execution = program.executable->execute(
-      devices, arguments, program.result_bytes,
+      devices, arguments, program.result_sizes,
       [this, sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start(),
        is_large = program.allocated_bytes >= kLargeProgramBytes] {
         if (is_large) backend_.note_large_program_ended();
@@ -273,7 +273,7 @@ void Queue::launch(Job& job) {
         timeline::add("Execute", began, timeline::kNoThread);
       });
 
-  const size_t result_count = program.result_bytes.size();
+  const size_t result_count = program.result_sizes.size();
   Run& run = in_flight_.emplace_back(Run{++executions_, job.program, std::move(execution.completion)});
   for (size_t i = 0; i < job.bound.inputs.size(); ++i) {
     if (program.inputs[i].donation == tape::Graph::kKept) continue;

@@ -16,6 +16,7 @@ class Barrier final : public Op {
   explicit Barrier(const std::vector<hlo::Type>& types) {
     name = "optimization_barrier";
     role = Role::kBarrier;
+    takes_host_operands = true;
     Hasher hasher;
     hasher.add(name);
     for (const hlo::Type& type : types) add_type(hasher, type);
@@ -57,6 +58,7 @@ void record_barrier(Recording& recording, std::span<Cell* const> cells) {
   for (size_t i = 0; i < written.size(); ++i) {
     Cell::Contents contents = written[i]->contents(recording);
     results[i]->sharding = contents.datum->sharding;
+    results[i]->is_offloaded = contents.datum->is_offloaded;
     contents.datum = results[i];
     written[i]->replace(recording, std::move(contents));
   }

@@ -239,6 +239,7 @@ void Cell::check_writable() const {
 void Cell::become_placeholder(Recording& /*recording*/, const View& view) {
   keep_for_dry_run();
   const ShardingRef sharding = contents_.datum ? contents_.datum->sharding : nullptr;
+  const bool is_offloaded = contents_.datum && contents_.datum->is_offloaded;
   if (!sharding) {
     const auto whole =
         is_covered_by(view)
@@ -250,6 +251,7 @@ void Cell::become_placeholder(Recording& /*recording*/, const View& view) {
   }
   contents_.datum = make_placeholder();
   contents_.datum->sharding = sharding;
+  contents_.datum->is_offloaded = is_offloaded;
 }
 
 void Cell::set_sharding(Recording& recording, const View& view, const ShardingRef& sharding) {

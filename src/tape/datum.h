@@ -64,6 +64,9 @@ struct Datum {
   // Its buffer is another library's memory, and so is never donated.
   bool is_borrowed = false;
 
+  // Its buffers are, or will be, in the host's memory, if the target has such. See offloading.h.
+  bool is_offloaded = false;
+
   // A placeholder has a type and no value. What depends on one is symbolic too, and stays pending for ever.
   bool is_placeholder = false;
   bool is_symbolic = false;

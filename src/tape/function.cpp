@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "hlo/elementwise.h"
+#include "hlo/host_memory.h"
 #include "hlo/loop.h"
 #include "hlo/module.h"
 #include "hlo/scalars.h"
@@ -72,13 +73,22 @@ Values loop(const Values& carried, const Values& fixed,
       joined(joined(counters, carried), fixed),
       [&](const Values& state) { return goes_on(state[0], part(state, 2)); },
       [&](const Values& state) {
-        const Values next = step(state[0], part(state, 2));
+        const Values next = step(state[0], placed_as(part(state, 2), joined(carried, fixed)));
         faults = hlo::Builder::current().faults();
         const Value code = faults.empty() ? state[1] : select(state[1] == 0, fault_code(faults), state[1]);
         return joined(joined({state[0] + 1, code}, next), part(state, 2 + carried.size()));
       });
   adopt_faults(faults, last[1]);
-  return part(last, 2, carried.size());
+  return placed_as(part(last, 2, carried.size()), carried);
+}
+
+std::vector<size_t> offloaded_results_of(const Function& function) {
+  const auto own = std::span(function.graph.outputs).last(function.result_types.size());
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (own[i].is_offloaded) positions.push_back(i);
+  }
+  return positions;
 }
 
 // On the tape the token comes last, and in here first, where a loop carries it with the rest.
@@ -120,7 +130,10 @@ class Call final : public Calling {
  public:
   explicit Call(const FunctionRef& function)
       : Calling("call", {function.get()}, function->argument_types, function->result_types),
-        function_(function) {}
+        function_(function) {
+    takes_host_operands = true;
+    offloaded_results = offloaded_results_of(*function);
+  }
 
  private:
   Values run(const Values& arguments, const Values& scalars) const override {
@@ -156,7 +169,8 @@ class While final : public Calling {
         [&](Value round, const Values& state) {
           const Values rest = part(state, carried + 1),
                        given = joined(part(state, 0, carried), part(rest, tested, used));
-          return with_verdict(call(*body_, given, for_round(*body_, rest.back(), round)), rest, round);
+          return with_verdict(to_device(call(*body_, given, for_round(*body_, rest.back(), round))), rest,
+                              round);
         });
     return part(last, 0, carried);
   }
@@ -175,31 +189,51 @@ class Scan final : public Calling {
   Scan(const FunctionRef& body, const ScanShape& shape, const Types& operands)
       : Calling("scan", {body.get()}, operands, scanned_types(*body, shape),
                 {static_cast<int64_t>(shape.carried), static_cast<int64_t>(shape.sliced), shape.length,
-                 shape.reverse ? 1 : 0}),
+                 shape.reverse ? 1 : 0, static_cast<int64_t>(shape.offloaded)}),
         body_(body),
-        shape_(shape) {}
+        shape_(shape) {
+    takes_host_operands = true;
+    const std::vector<size_t> of_body = offloaded_results_of(*body);
+    const Types& rows = body->result_types;
+    for (size_t i = shape.carried; i < rows.size(); ++i) {
+      // XLA does not move single numbers.
+      const bool is_asked = i + shape.offloaded >= rows.size() || std::ranges::binary_search(of_body, i);
+      if (is_asked && rows[i].numel() > 1) offloaded_results.push_back(i);
+    }
+  }
 
  private:
   static Values row_start(Value stack, Value index) {
     return joined({index}, Values(stack.rank() - 1, Value(0)));
   }
 
-  Values run(const Values& arguments, const Values& scalars) const override {
+  // Only stacks stay on the host. Each round fetches or stores one row.
+  Values run(const Values& given, const Values& scalars) const override {
     const size_t carried = tokens() + shape_.carried, changing = tokens() + body_->result_types.size();
+    Values arguments = given;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (i < carried || i >= carried + shape_.sliced) arguments[i] = to_device(arguments[i]);
+    }
     Values state = part(arguments, 0, carried);
     for (const Type& type : part(scanned_types(*body_, shape_), shape_.carried))
       state.push_back(hlo::full(0, type));
     if (shape_.length == 0) return state;
+    for (const size_t i : offloaded_results)
+      state[tokens() + i] = state[tokens() + i].on_host(hlo::target().has.host_memory);
     const auto step = [&](Value round, const Values& now) {
       const Value index = shape_.reverse ? shape_.length - 1 - round : round;
       Values rest = part(now, changing, now.size() - changing - 1);
       for (Value& stack : std::span(rest).first(shape_.sliced)) {
         const hlo::Dims row = part(stack.dims(), 1);
-        stack = reshape(dynamic_slice(stack, row_start(stack, index), hlo::join({1}, row)), row);
+        const Value slice = dynamic_slice(stack, row_start(stack, index), hlo::join({1}, row));
+        stack = reshape(to_device(slice.on_host(stack.is_on_host())), row);
       }
       Values next = call(*body_, joined(part(now, 0, carried), rest), for_round(*body_, now.back(), index));
-      for (size_t i = carried; i < changing; ++i)
-        next[i] = dynamic_update_slice(now[i], unsqueeze(next[i], 0), row_start(now[i], index));
+      for (size_t i = 0; i < changing; ++i) {
+        next[i] = now[i].is_on_host() ? to_host(next[i]) : to_device(next[i]);
+        if (i >= carried)
+          next[i] = dynamic_update_slice(now[i], unsqueeze(next[i], 0), row_start(now[i], index));
+      }
       return next;
     };
     return loop(

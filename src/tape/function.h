@@ -48,6 +48,7 @@ struct ScanShape {
   size_t sliced;
   int64_t length;
   bool reverse;
+  size_t offloaded = 0;  // How many of the last stacks lie in the host's memory.
 };
 
 OpRef scan_op(const FunctionRef& body, const ScanShape& shape, const std::vector<hlo::Type>& operands);

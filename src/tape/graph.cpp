@@ -9,9 +9,10 @@
 namespace lazuli::tape {
 namespace {
 
-Hash hash_of(const hlo::Type& type) {
+// Equal for values that could take one another's memory.
+Hash room_for(const hlo::Type& type, bool is_offloaded) {
   Hasher hasher;
-  return add_type(hasher, type).finish();
+  return add_type(hasher, type).add(static_cast<uint64_t>(is_offloaded)).finish();
 }
 
 struct Made {
@@ -33,8 +34,9 @@ void choose_donations(Graph& graph, std::vector<const Datum*> donors, const std:
     const auto donor = replaced.find(outputs[i].datum->lineage);
     hlo::ShardingRef& sharding = graph.outputs[i].sharding;
     if (donor == replaced.end() || donor->second->type != *outputs[i].type ||
-        key_of(donor->second->sharding) != key_of(sharding)) {
-      unserved.insert(hash_of(*outputs[i].type));
+        key_of(donor->second->sharding) != key_of(sharding) ||
+        donor->second->is_offloaded != outputs[i].datum->is_offloaded) {
+      unserved.insert(room_for(*outputs[i].type, outputs[i].datum->is_offloaded));
       continue;
     }
     donor->second->donation = i;
@@ -46,7 +48,8 @@ void choose_donations(Graph& graph, std::vector<const Datum*> donors, const std:
   // An offer that no output can take is not made, since it would only change the key.
   for (size_t i = 0; i < donors.size(); ++i) {
     Graph::Input& input = graph.inputs[i];
-    if (donors[i] != nullptr && input.donation == Graph::kKept && unserved.contains(hash_of(input.type)))
+    if (donors[i] != nullptr && input.donation == Graph::kKept &&
+        unserved.contains(room_for(input.type, input.is_offloaded)))
       input.donation = Graph::kDonatedToAnyOutput;
   }
 }
@@ -61,8 +64,10 @@ void add_op(Graph& graph, const Record& record) {
 void add_wiring(Hasher& hasher, const Graph& graph) {
   hasher.add(graph.operands.size()).add(graph.inputs.size()).add(graph.outputs.size());
   for (const int32_t number : graph.operands) hasher.add(number);
-  for (const Graph::Input& input : graph.inputs) hasher.add(input.donation);
-  for (const Graph::Output& output : graph.outputs) hasher.add(output.value);
+  for (const Graph::Input& input : graph.inputs)
+    hasher.add(int64_t{2} * input.donation + (input.is_offloaded ? 1 : 0));
+  for (const Graph::Output& output : graph.outputs)
+    hasher.add(int64_t{2} * output.value + (output.is_offloaded ? 1 : 0));
 }
 
 std::vector<const Record*> needed_records(const Tape& tape, const Slice::Request& request) {
@@ -172,7 +177,8 @@ BoundGraph bind(const Tape& tape, int64_t partitions) {
       if (operand->uses++ == 0) {
         operand->number = ~static_cast<int32_t>(inputs.size());
         inputs.push_back(&operand);
-        graph.inputs.push_back({record.op->operand_types[i], operand->sharding});
+        graph.inputs.push_back(
+            {record.op->operand_types[i], operand->sharding, Graph::kKept, operand->is_offloaded});
       }
       graph.operands.push_back(operand->number);
       ++i;
@@ -193,7 +199,7 @@ BoundGraph bind(const Tape& tape, int64_t partitions) {
     result->is_output = !is_only_on_tape(*reference);
     if (!result->is_output) continue;
     outputs.push_back({result, type});
-    graph.outputs.push_back({result->number, result->sharding});
+    graph.outputs.push_back({result->number, result->sharding, result->is_offloaded});
     bound.outputs.push_back(result);
   }
   std::vector<const Datum*> donors;
@@ -212,7 +218,7 @@ Slice Slice::of(const Tape& tape, const Request& request) {
   const auto add_input = [&](const DatumRef& datum, const hlo::Type& type) {
     numbers.emplace(datum.get(), ~static_cast<int32_t>(slice.inputs.size()));
     slice.inputs.push_back(datum);
-    graph.inputs.push_back({type, datum->sharding});
+    graph.inputs.push_back({type, datum->sharding, Graph::kKept, datum->is_offloaded});
   };
   const auto number_of = [&](const DatumRef& datum, const hlo::Type& type) {
     if (!numbers.contains(datum.get())) add_input(datum, type);
@@ -228,7 +234,7 @@ Slice Slice::of(const Tape& tape, const Request& request) {
     std::ranges::copy(tape.scalars(*record), std::back_inserter(slice.scalars));
   }
   for (const auto& [datum, type] : request.results)
-    graph.outputs.push_back({number_of(datum, type), datum->sharding});
+    graph.outputs.push_back({number_of(datum, type), datum->sharding, datum->is_offloaded});
   if (request.donates) donate_as_in_a_flush(slice, tape, request.results);
   return slice;
 }

@@ -23,11 +23,13 @@ struct Graph {
     hlo::ShardingRef sharding;
     // The position of the output that takes its memory, or one of the constants above.
     int32_t donation = kKept;
+    bool is_offloaded = false;
   };
 
   struct Output {
     int32_t value;
     hlo::ShardingRef sharding;  // Null if the partitioner chooses.
+    bool is_offloaded = false;
   };
 
   std::vector<Input> inputs;

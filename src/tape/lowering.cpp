@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "hlo/host_memory.h"
 #include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/printer.h"
@@ -23,7 +24,7 @@ constexpr size_t kMostHiddenScalars = 4;
 
 // Each device runs an op on its own part of a manual value. The ops that change shardings see the whole.
 Values lower_on_devices(const Op& op, const Values& operands, const Values& scalars) {
-  if (op.role == Op::Role::kSharding || op.role == Op::Role::kBarrier ||
+  if (op.role == Op::Role::kSharding || op.passes_values_on() ||
       std::ranges::equal(operands, op.operand_types, std::not_fn(hlo::is_stacked))) {
     return op.lower(operands, scalars);
   }
@@ -92,6 +93,7 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
     builder.begin_operator();
     Values operands(op.operand_types.size());
     for (Value& operand : operands) operand = value_of(*next_operand++);
+    if (!op.takes_host_operands) operands = to_device(std::move(operands));
     std::ranges::copy(scalars.lower(op, std::move(operands), repeats[op.fingerprint] >= kFewestRepeats),
                       std::back_inserter(results));
 

@@ -16,7 +16,7 @@ namespace lazuli::tape {
 // An operator together with its attributes and its operands' types. Many records share one.
 class Op {
  public:
-  enum class Role : uint8_t { kOperator, kAccess, kBarrier, kSharding, kCollective, kCall };
+  enum class Role : uint8_t { kOperator, kAccess, kBarrier, kMove, kSharding, kCollective, kCall };
 
   virtual ~Op() = default;
 
@@ -27,6 +27,9 @@ class Op {
   virtual std::string qualified_name() const { return "xla::" + name; }
   virtual std::vector<std::string> attributes(std::span<const int64_t> /*scalars*/) const { return {}; }
 
+  // Whether its results are its first operands, whole and unchanged.
+  bool passes_values_on() const { return role == Role::kBarrier || role == Role::kMove; }
+
   std::string name;
   Role role = Role::kOperator;
   // Two ops with one fingerprint must lower alike.
@@ -36,6 +39,10 @@ class Op {
   size_t scalar_count = 0;
   // The positions of the scalars that are keys of random numbers.
   std::vector<size_t> seeds;
+  // The positions of the results that lie in the host's memory. See offloading.h.
+  std::vector<size_t> offloaded_results;
+  // Otherwise operands that lie there are fetched for it.
+  bool takes_host_operands = false;
   // If so, the last operand and the last result are effect tokens. See runtime/device.h.
   bool has_effect = false;
 };

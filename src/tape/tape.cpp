@@ -35,7 +35,7 @@ std::shared_ptr<const Error> loss_among(std::span<const DatumRef> operands) {
 const hlo::Sharding* manual_sharding(const Op& op, std::span<const DatumRef> operands) {
   for (const DatumRef& operand : operands) {
     if (operand->sharding && operand->sharding->is_manual() && op.role != Op::Role::kSharding &&
-        op.role != Op::Role::kBarrier) [[unlikely]] {
+        !op.passes_values_on()) [[unlikely]] {
       return operand->sharding.get();
     }
   }
@@ -69,6 +69,7 @@ std::span<const DatumRef> Tape::append(OpRef op, std::span<DatumRef> operands,
           hlo::Sharding::manual(record.op->result_types[i].rank(), std::ssize(manual->devices()));
     if (recipe) result.recipe = recipe->add(i).finish();
   }
+  for (const size_t i : record.op->offloaded_results) results(record)[i]->is_offloaded = true;
   return results(record);
 }
 

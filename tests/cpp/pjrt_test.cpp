@@ -28,8 +28,8 @@ TEST_F(Pjrt, RunsAProgramOnTheDeviceOfItsChoice) {
   EXPECT_EQ(client.devices().size(), 2U);
   const Buffer input = upload({3, -4});
   const auto executable = client.compile(kSquare, {});
-  const Execution execution =
-      executable->execute(std::array{&device}, std::array{input.handle()}, std::array{input.bytes()}, {});
+  const Execution execution = executable->execute(std::array{&device}, std::array{input.handle()},
+                                                  std::array{ResultSize{input.bytes()}}, {});
   execution.completion->wait();
   ASSERT_FALSE(execution.completion->error());
   execution.outputs[0].ready()->wait();

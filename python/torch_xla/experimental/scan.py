@@ -37,6 +37,8 @@ def scan(
         xs: Likewise nested. All its tensors have the same first dimension.
         partition_fn: With `None` or PyTorch's `default_partition`, each iteration keeps what its backward pass needs.
             With any other, such as `min_cut_rematerialization_partition`, it keeps its carry and runs again.
+            `offloading.offloading_partition` keeps that on the host, as does a `functools.partial` that has
+            `names_to_offload`. The function is never called.
         is_fn_pure: Promise that `fn` records the same operators, with the same Python numbers, whenever the shapes
             are the same. It is then traced once and not at each call.
     """
@@ -47,7 +49,7 @@ def scan(
         init,
         xs,
         loops.common_length("scan: xs", xs),
-        rematerialize=loops.asks_to_rematerialize(partition_fn),
+        saving=loops.saving_for(partition_fn),
         cache=cache_of(fn) if is_fn_pure else None,
     )
 
@@ -67,15 +69,15 @@ def value_and_grad_partitioned(
     arguments are those of `scan`.
     """
     loops.common_length("value_and_grad_partitioned: xs", xs)
-    rematerialize = loops.asks_to_rematerialize(partition_fn)
+    saving = loops.saving_for(partition_fn)
     structure, given = Structure.split((init, tree_map_only(Tensor, lambda x: x.new_empty(x.shape[1:]), xs)))
     examples = [x.detach().requires_grad_(x.is_floating_point() or x.is_complex()) for x in given]
 
     def trace() -> Traced:
-        return Traced(lambda proxies: ([], fn(*structure.fill(proxies))), examples, None, rematerialize)
+        return Traced(lambda proxies: ([], fn(*structure.fill(proxies))), examples, None, saving)
 
     with torch.enable_grad():
-        traced = cache_of(fn).get((structure.key, rematerialize), examples, trace) if is_fn_pure else trace()
+        traced = cache_of(fn).get((structure.key, saving), examples, trace) if is_fn_pure else trace()
     if (gradient := traced.gradient) is None:
         raise ValueError("value_and_grad_partitioned: no result of fn has a gradient")
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from torch_xla._internal.tracing import loops
+from torch_xla._internal.tracing.body import Saving
 from torch_xla._internal.tracing.cache import cache_of, training_flags
 from torch_xla._internal.tracing.modules import call_with, state_of
 from torch_xla._internal.tracing.trace import handle_of, lifted
@@ -39,14 +40,14 @@ def scan_layers(
     states = [state_of(layer) for layer in layers]
     _check_tensors_match(states)
     _check_code_matches(layers)
-    rematerialize = loops.asks_to_rematerialize(partition_fn)
+    saving = loops.saving_for(partition_fn)
     try:
-        result: _Data = _scan(layers[0], states, input_data, rematerialize, is_layer_pure)
+        result: _Data = _scan(layers[0], states, input_data, saving, is_layer_pure)
     except CarryMismatchError:
         # Under autocast the first layer may take float32, and all the others bfloat16.
         result = layers[0](*_as_arguments(input_data))
         if len(layers) > 1:
-            result = _scan(layers[0], states[1:], result, rematerialize, is_layer_pure)
+            result = _scan(layers[0], states[1:], result, saving, is_layer_pure)
     return result
 
 
@@ -54,9 +55,7 @@ def _as_arguments(data: Any) -> tuple[Any, ...]:
     return data if isinstance(data, tuple) else (data,)
 
 
-def _scan(
-    layer: nn.Module, states: list[dict[str, Tensor]], data: Any, rematerialize: bool, is_pure: bool
-) -> Any:
+def _scan(layer: nn.Module, states: list[dict[str, Tensor]], data: Any, saving: Saving, is_pure: bool) -> Any:
     # What every layer shares with the traced one is left in place.
     own = state_of(layer)
     columns = {name: [state[name] for state in states] for name in own}
@@ -69,9 +68,7 @@ def _scan(
         return call_with(layer, state, _as_arguments(carry), {}), None
 
     cache, key = (cache_of(layer), training_flags(layer)) if is_pure else (None, None)
-    result, _ = loops.scan(
-        run_layer, data, stacks, len(states), rematerialize=rematerialize, cache=cache, key=key
-    )
+    result, _ = loops.scan(run_layer, data, stacks, len(states), saving=saving, cache=cache, key=key)
     for name, column in columns.items():
         if handle_of(stacks[name]) == before[name]:
             continue

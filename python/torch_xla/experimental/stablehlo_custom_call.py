@@ -6,6 +6,20 @@ from typing import Any
 import torch
 
 from torch_xla._internal.interop import custom_calls
+from torch_xla.experimental.offloading import (
+    place_to_device,
+    place_to_host,
+    to_device_backward,
+    to_host_backward,
+)
+
+__all__ = [
+    "place_to_device",
+    "place_to_host",
+    "stablehlo_custom_call",
+    "to_device_backward",
+    "to_host_backward",
+]
 
 
 def stablehlo_custom_call(

@@ -117,8 +117,7 @@ class Replay {
     if (op_.role == tape::Op::Role::kAccess) return {access(static_cast<const Access&>(op_))};
     if (const auto* const lowered = dynamic_cast<const LoweredOp*>(&op_)) return call(*lowered);
     Tensors same;
-    for (size_t i = 0; op_.role == tape::Op::Role::kBarrier && i < operands_.size(); ++i)
-      same.push_back(operand(i));
+    for (size_t i = 0; op_.passes_values_on() && i < results_.size(); ++i) same.push_back(operand(i));
     return same;
   }
 

@@ -12,11 +12,14 @@ constexpr const char* kIsaWithoutBFloat16 = "AVX512_VNNI";
 
 class StandIn final : public runtime::Backend {
  public:
-  explicit StandIn(std::unique_ptr<runtime::Backend> imitated) : imitated_(std::move(imitated)) {}
+  StandIn(std::unique_ptr<runtime::Backend> imitated, bool has_host_memory)
+      : imitated_(std::move(imitated)), has_host_memory_(has_host_memory) {}
 
   hlo::Target target() const override {
     hlo::Target target = imitated_->target();
     target.needs = kForRightResults;
+    target.has.ragged_matmuls = false;
+    target.has.host_memory = has_host_memory_;
     return target;
   }
 
@@ -28,6 +31,7 @@ class StandIn final : public runtime::Backend {
 
  private:
   std::unique_ptr<runtime::Backend> imitated_;
+  bool has_host_memory_;
 };
 
 }  // namespace
@@ -77,8 +81,9 @@ void LoopGuard::fit_options(pjrt::Options& options) const {
   if (has_hard_loop_) compile::disable_passes(options, "small-while-loop-hoisting");
 }
 
-std::unique_ptr<runtime::Backend> with_work_arounds(std::unique_ptr<runtime::Backend> imitated) {
-  return std::make_unique<StandIn>(std::move(imitated));
+std::unique_ptr<runtime::Backend> with_work_arounds(std::unique_ptr<runtime::Backend> imitated,
+                                                    bool has_host_memory) {
+  return std::make_unique<StandIn>(std::move(imitated), has_host_memory);
 }
 
 }  // namespace lazuli::cpu

@@ -36,7 +36,9 @@ class LoopGuard : public compile::ProgramRewrites {
   bool has_hard_loop_;
 };
 
-// For a plugin that compiles on the CPU and stands in for another device.
-std::unique_ptr<runtime::Backend> with_work_arounds(std::unique_ptr<runtime::Backend> imitated);
+// For a plugin that compiles on the CPU and stands in for another device. That compiler refuses moves to
+// the host's memory, so the plugin has such only if it deals with them itself.
+std::unique_ptr<runtime::Backend> with_work_arounds(std::unique_ptr<runtime::Backend> imitated,
+                                                    bool has_host_memory);
 
 }  // namespace lazuli::cpu

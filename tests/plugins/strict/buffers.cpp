@@ -48,6 +48,7 @@ PJRT_Error* destroy_buffer(PJRT_Buffer_Destroy_Args* args) {
   if (const std::scoped_lock lock(buffers_mutex); args->buffer != nullptr) {
     free_memory(allocation_of(args->buffer));
     allocations.erase(args->buffer);
+    forget_memory_kind(args->buffer);
   }
   return cpu().PJRT_Buffer_Destroy(args);
 }

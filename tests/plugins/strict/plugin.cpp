@@ -55,15 +55,18 @@ PJRT_Error* platform_name(PJRT_Client_PlatformName_Args* args) {
 // Whatever the platform is called, its compiler is the CPU's, and needs that one's work-arounds.
 PJRT_Error* attributes(PJRT_Plugin_Attributes_Args* args) {
   static const auto& all = *[] {
-    static constexpr char kName[] = "lazuli_compiler", kValue[] = "cpu";
     const auto found = STRICT_ASK(Plugin_Attributes);
     auto* const values = new std::vector(found.attributes, found.attributes + found.num_attributes);
-    values->push_back({.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                       .name = kName,
-                       .name_size = sizeof kName - 1,
-                       .type = PJRT_NamedValue_kString,
-                       .string_value = kValue,
-                       .value_size = sizeof kValue - 1});
+    using Texts = std::pair<std::string_view, std::string_view>;
+    for (const auto& [name, value] :
+         {Texts{"lazuli_compiler", "cpu"}, Texts{"lazuli_host_memory", "pinned_host"}}) {
+      values->push_back({.struct_size = PJRT_NamedValue_STRUCT_SIZE,
+                         .name = name.data(),
+                         .name_size = name.size(),
+                         .type = PJRT_NamedValue_kString,
+                         .string_value = value.data(),
+                         .value_size = value.size()});
+    }
     return values;
   }();
   args->attributes = all.data();

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "strict.h"
 
@@ -18,7 +19,21 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
     if (const auto unfit = first_unfit_for_tpu({args->program->code, args->program->code_size}))
       return make_error(Failure{PJRT_Error_Code_UNIMPLEMENTED, "a TPU does not support " + *unfit});
   }
-  return cpu().PJRT_Client_Compile(args);
+  std::string code(args->program->code, args->program->code_size);
+  MemoryKinds kinds = take_memory_kinds(code);
+  PJRT_Program program = *args->program;
+  program.code = code.data();
+  program.code_size = code.size();
+  const PJRT_Program* const given = std::exchange(args->program, &program);
+  PJRT_Error* const error = cpu().PJRT_Client_Compile(args);
+  args->program = given;
+  if (error == nullptr) note_memory_kinds(args->executable, std::move(kinds));
+  return error;
+}
+
+PJRT_Error* destroy(PJRT_LoadedExecutable_Destroy_Args* args) {
+  note_memory_kinds(args->executable, std::nullopt);
+  return cpu().PJRT_LoadedExecutable_Destroy(args);
 }
 
 // A plugin that was built with a later header may use that header's fields, whatever `struct_size` says. So
@@ -65,8 +80,11 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   }
   if (PJRT_Error* const error = cpu().PJRT_LoadedExecutable_Execute(args)) return error;
   for (size_t device = 0; device < args->num_devices; ++device) {
-    std::ranges::for_each(std::span(args->argument_lists[device], args->num_args), note_if_donated);
-    std::ranges::for_each(std::span(args->output_lists[device], needs.outputs), note_new_buffer);
+    const std::span arguments(args->argument_lists[device], args->num_args);
+    const std::span results(args->output_lists[device], needs.outputs);
+    check_memory_kinds(args->executable, arguments, results);
+    std::ranges::for_each(arguments, note_if_donated);
+    std::ranges::for_each(results, note_new_buffer);
     if (args->device_complete_events != nullptr)
       args->device_complete_events[device] = late_event(args->device_complete_events[device]);
   }
@@ -78,6 +96,7 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
 void wrap_programs(PJRT_Api& api) {
   api.PJRT_Client_Compile = compile;
   api.PJRT_Executable_GetCompiledMemoryStats = compiled_memory_stats;
+  api.PJRT_LoadedExecutable_Destroy = destroy;
   api.PJRT_LoadedExecutable_Execute = execute;
 }
 

@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 // For GetPjrtApi, and for the controls that tests reach through ctypes.
 #define STRICT_EXPORT extern "C" [[gnu::visibility("default")]]
@@ -63,6 +65,22 @@ std::optional<Failure> lack_of_memory(PJRT_Device* device, int64_t bytes);
 void note_new_buffer(PJRT_Buffer* buffer);
 void note_if_donated(PJRT_Buffer* buffer);
 void wrap_buffers(PJRT_Api& api);
+
+// memory_kinds.cpp
+
+// Whether each lies in the host's memory.
+struct MemoryKinds {
+  std::vector<bool> parameters, results;
+};
+
+// Leaves a text that the CPU's compiler takes.
+MemoryKinds take_memory_kinds(std::string& program);
+// Those of a program that was loaded from a cache are not known.
+void note_memory_kinds(PJRT_LoadedExecutable* program, std::optional<MemoryKinds> kinds);
+// After a run on one device.
+void check_memory_kinds(PJRT_LoadedExecutable* program, std::span<PJRT_Buffer* const> arguments,
+                        std::span<PJRT_Buffer* const> results);
+void forget_memory_kind(PJRT_Buffer* buffer);
 
 // programs.cpp
 

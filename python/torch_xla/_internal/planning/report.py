@@ -41,6 +41,7 @@ class StepPlan:
         estimated_seconds_by_limit: The parts of `estimated_seconds` that are bound by `"arithmetic"`, by `"memory"`
             and by the `"links"` between devices.
         overlapped_bytes: The part of the collectives' bytes during which the schedule runs a matmul or a convolution.
+        host_bytes: What is offloaded to the host's memory, beside all that is on the device.
     """
 
     argument_bytes: int
@@ -58,6 +59,7 @@ class StepPlan:
     kernels: int | None = None
     estimated_seconds_by_limit: dict[str, float] | None = None
     overlapped_bytes: int | None = None
+    host_bytes: int = 0
 
     @property
     def bytes_per_device(self) -> int:
@@ -86,6 +88,8 @@ class StepPlan:
             _size_row("  new outputs", self.output_bytes - self.aliased_bytes),
             _size_row("  temporaries", self.temporary_bytes),
         ]
+        if self.host_bytes:
+            rows.append(_size_row("offloaded to the host", self.host_bytes))
         if self.capacity_bytes:
             verdict, share = "yes" if self.fits else "no", self.bytes_per_device / self.capacity_bytes
             rows.insert(0, f"One step on {self.devices} x {self.target}: compiled, not run")
@@ -132,7 +136,11 @@ def summarize(
         for program, idle in zip(programs, idle_bytes, strict=True)
     )
     largest = max(each, key=lambda plan: plan.bytes_per_device, default=StepPlan(0, 0, 0, 0, {}, devices, 0))
-    plan = dataclasses.replace(largest, has_open_loop=any(map(costs.has_open_loop, modules)))
+    plan = dataclasses.replace(
+        largest,
+        has_open_loop=any(map(costs.has_open_loop, modules)),
+        host_bytes=max((program.host_bytes for program in programs), default=0),
+    )
     if gpu is None:
         return plan
     kernels = [kernel for module in modules for kernel in costs.kernels_of(module)]

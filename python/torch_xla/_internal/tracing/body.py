@@ -1,12 +1,21 @@
 """How a traced function's operands and results are arranged, and how it runs once or in a loop."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from torch_xla import _XLAC
 from torch_xla._internal.tracing.trace import Captured
+
+
+class Saving(enum.Enum):
+    """What an iteration keeps for its backward pass. From its carry alone, that runs the iteration again."""
+
+    ALL = enum.auto()
+    CARRY = enum.auto()
+    CARRY_ON_HOST = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +33,16 @@ class Roles:
         return self.carried + self.sliced
 
     def run(
-        self, body: Captured, operands: Sequence[Tensor], length: int | None, reverse: bool = False
+        self,
+        body: Captured,
+        operands: Sequence[Tensor],
+        length: int | None,
+        reverse: bool = False,
+        offloaded: int = 0,
     ) -> list[Tensor]:
-        """A loop of `length` iterations, or a call if that is None."""
+        """A loop of `length` iterations, or a call if that is None. A loop's last results may be offloaded."""
         if length is None:
             return body.call(operands)
         carried, sliced = operands[: self.carried], operands[self.carried : self.varying]
         rest = [*operands[self.varying :], *body.constants]
-        return _XLAC.scan(body.function, carried, sliced, rest, length, reverse)
+        return _XLAC.scan(body.function, carried, sliced, rest, length, reverse, offloaded)

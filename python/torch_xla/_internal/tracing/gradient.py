@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._internal.tracing.body import Roles
+from torch_xla._internal.device import offloading
+from torch_xla._internal.tracing.body import Roles, Saving
 from torch_xla._internal.tracing.trace import Input, Trace, forked_generator, handle_of, placeholder_like
 
 
@@ -20,7 +21,7 @@ class Gradient:
         results: list[Tensor],
         forward: range,
         roles: Roles | None,
-        rematerialize: bool,
+        saving: Saving,
     ) -> None:
         """Traces the backward pass of the records in `forward`. There are no roles for a call.
 
@@ -48,13 +49,14 @@ class Gradient:
         self._targets = list(dict.fromkeys([*threaded, *self._summed, *grads]))
         self._operand_count, self._result_count, self._threaded = len(inputs), len(results), len(threaded)
         outputs = [grads[i].clone() for i in self._targets]
-        backward = range(forward.start if rematerialize else forward.stop, _XLAC.tape_position())
+        backward = range(forward.stop if saving is Saving.ALL else forward.start, _XLAC.tape_position())
 
         placeholders = [each.placeholder for each in inputs]
         given = list(cotangents.values())
         given[len(threaded) : len(threaded)] = sums
         read = trace.capture(given, outputs, backward).constants
         residuals, invariants = self._sort_reads(trace, read, placeholders, forward)
+        self._offloaded = len(residuals) if saving is Saving.CARRY_ON_HOST else 0
         self._forward = trace.capture(placeholders, [*results, *residuals], forward)
         self._invariants = trace.capture(placeholders[varying:], invariants, forward) if invariants else None
         parameters = [*given, *residuals, *(placeholders[i] for i in self._kept), *invariants]
@@ -94,7 +96,9 @@ class Gradient:
         """Returns the results, and what to save for `backward`."""
         # A recomputation must repeat the forward pass's random ops.
         state = [_XLAC.default_generator(self._device.index).get_state()] if self._is_random else []
-        results = self._roles.run(self._forward, operands, length)
+        if self._offloaded:
+            offloading.say_if_it_saves_nothing()
+        results = self._roles.run(self._forward, operands, length, offloaded=self._offloaded)
         # A clone shares the value, and is safe from later writes.
         saved = [*results[self._result_count :], *(operands[i].detach().clone() for i in self._kept)]
         if self._invariants is not None:

@@ -8,20 +8,30 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._internal.tracing.body import Roles
+from torch_xla._internal.tracing.body import Roles, Saving
 from torch_xla._internal.tracing.cache import TraceCache
 from torch_xla._internal.tracing.structure import Structure, is_on_device
 from torch_xla._internal.tracing.trace import current_trace, forked_generator, lifted
 from torch_xla._internal.tracing.traced import CarryMismatchError, Traced, WithGradient
 
 
-def asks_to_rematerialize(partition_fn: Callable[..., Any] | None) -> bool:
-    """By name, since importing PyTorch's partitioners takes seconds."""
+def saving_for(partition_fn: Callable[..., Any] | None) -> Saving:
+    """By name, since importing PyTorch's partitioners takes seconds.
+
+    Partitioners that were written for torch_xla are told what to offload by the keyword `names_to_offload`.
+    """
     if partition_fn is not None and not callable(partition_fn):
         raise TypeError(f"partition_fn must be one of PyTorch's partitioners, but got {partition_fn!r}")
     while isinstance(partition_fn, functools.partial):
+        if partition_fn.keywords.get("names_to_offload"):
+            return Saving.CARRY_ON_HOST
         partition_fn = partition_fn.func
-    return partition_fn is not None and getattr(partition_fn, "__name__", None) != "default_partition"
+    by_name = {"default_partition": Saving.ALL, "offloading_partition": Saving.CARRY_ON_HOST}
+    return (
+        Saving.ALL
+        if partition_fn is None
+        else by_name.get(getattr(partition_fn, "__name__", ""), Saving.CARRY)
+    )
 
 
 def common_length(name: str, data: Any) -> int:
@@ -43,7 +53,7 @@ def scan(
     xs: Any,
     length: int,
     *,
-    rematerialize: bool = False,
+    saving: Saving = Saving.ALL,
     cache: TraceCache | None = None,
     key: Hashable = None,
 ) -> tuple[Any, Any]:
@@ -58,11 +68,9 @@ def scan(
         return _next_carry(carry, result[0]), result[1]
 
     def trace() -> Traced:
-        return Traced(step, tensors, Roles(len(carried), len(sliced)), rematerialize)
+        return Traced(step, tensors, Roles(len(carried), len(sliced)), saving)
 
-    traced = (
-        trace() if cache is None else cache.get((key, carry.key, slices.key, rematerialize), tensors, trace)
-    )
+    traced = trace() if cache is None else cache.get((key, carry.key, slices.key, saving), tensors, trace)
     last, ys = traced(tensors, length)
     return carry.fill(last), ys
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from torch_xla import _XLAC
-from torch_xla._internal.tracing.body import Roles
+from torch_xla._internal.tracing.body import Roles, Saving
 from torch_xla._internal.tracing.gradient import Gradient
 from torch_xla._internal.tracing.structure import Structure, is_on_device
 from torch_xla._internal.tracing.trace import Input, Trace, lifted, tracing
@@ -30,7 +30,7 @@ class Traced:
     """
 
     def __init__(
-        self, step: Step, tensors: Sequence[Tensor], roles: Roles | None = None, rematerialize: bool = False
+        self, step: Step, tensors: Sequence[Tensor], roles: Roles | None = None, saving: Saving = Saving.ALL
     ) -> None:
         """Without roles the function is called, and not looped."""
         self._given = roles or Roles()
@@ -57,9 +57,7 @@ class Traced:
                 self.gradient = None
                 if any(result.requires_grad for result in results):
                     known = len(trace.closures)
-                    self.gradient = Gradient(
-                        trace, inputs, results, forward, roles and self.roles, rematerialize
-                    )
+                    self.gradient = Gradient(trace, inputs, results, forward, roles and self.roles, saving)
                     self.closures += (tensor for tensor, _ in trace.closures[known:])
                 self.body = trace.capture([each.placeholder for each in inputs], results, forward)
                 return
