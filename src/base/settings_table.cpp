@@ -49,6 +49,10 @@ std::vector<Setting> make_table() {
        "Whether those kernels keep matmuls and convolutions in bfloat16, and do not widen them to float32. "
        "By "
        "default they do on a processor with AVX512-BF16."},
+      {"LAZULI_CUDNN_ATTENTION", kCompiling, kOff,
+       "Whether programs for a GPU call [cuDNN's attention](attention.md#the-vendors-kernels)."},
+      {"LAZULI_PALLAS_ATTENTION", kCompiling, kOff,
+       "Whether programs for a TPU call [JAX's flash attention](attention.md#the-vendors-kernels)."},
       {"LAZULI_FALLBACK", kCompiling, Choice{{"warn", "silent", "error"}},
        "What happens when an operator falls back to the CPU. It warns once for each operator."},
       {"LAZULI_MAX_PROGRAM_OPS", kCompiling, Integer{32768, 1, 1 << 30},

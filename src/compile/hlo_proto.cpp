@@ -13,8 +13,9 @@ using protobuf::Message;
 
 // Field numbers from XLA's hlo.proto and xla_data.proto.
 constexpr int kOutputSharding = 12;                                      // HloModuleProto
+constexpr int kDimensions = 3;                                           // ShapeProto
 constexpr int kType = 1, kTiles = 3, kDevices = 4, kTupleShardings = 5;  // OpSharding
-constexpr int kIotaDimensions = 9, kIotaPermutation = 10;
+constexpr int kHasCopies = 6, kIotaDimensions = 9, kIotaPermutation = 10;
 constexpr int64_t kReplicated = 0, kTuple = 2, kTiled = 3;  // OpSharding::Type
 
 hlo::ShardingRef to_sharding(const Message& sharding, int64_t rank, const Dims& device_order) {
@@ -45,6 +46,31 @@ Dims iota_devices(const Dims& dims, const Dims& permutation) {
     devices = std::move(longer);
   }
   return devices;
+}
+
+Dims dims_of_shape(std::string_view shape) { return Message(shape).numbers(kDimensions); }
+
+hlo::ShardingRef first_sharding(std::string_view sharding, int64_t rank, int64_t device_count) {
+  const Message whole(sharding);
+  return to_sharding(whole.number(kType) == kTuple ? whole.messages(kTupleShardings).at(0) : whole, rank,
+                     hlo::range(0, device_count));
+}
+
+std::string sharding_proto(const hlo::Sharding& sharding) {
+  using protobuf::number_field;
+  if (hlo::product(sharding.tiles()) == 1) return number_field(kType, kReplicated);
+  std::string proto = number_field(kType, kTiled);
+  for (const int64_t count : sharding.tiles()) proto += number_field(kTiles, count);
+  if (sharding.copies() > 1) proto += number_field(kTiles, sharding.copies()) + number_field(kHasCopies, 1);
+  for (const int64_t device : sharding.devices()) proto += number_field(kDevices, device);
+  return proto;
+}
+
+std::string tuple_sharding_proto(std::span<const hlo::Sharding> elements) {
+  std::string proto = protobuf::number_field(kType, kTuple);
+  for (const hlo::Sharding& each : elements)
+    proto += protobuf::bytes_field(kTupleShardings, sharding_proto(each));
+  return proto;
 }
 
 std::vector<hlo::ShardingRef> result_shardings(std::string_view module, const std::vector<hlo::Type>& results,

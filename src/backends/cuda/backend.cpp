@@ -1,25 +1,26 @@
 #include "backends/cuda/backend.h"
 
+#include "backends/cuda/cudnn_call.h"
+#include "backends/cuda/rewrites.h"
+#include "base/settings.h"
 #include "hlo/partitioning.h"
 
 namespace lazuli::cuda {
-namespace {
 
 // XLA's default schedule awaits each collective as soon as it has started it.
-class OverlappedCollectives final : public compile::ProgramRewrites {
- public:
-  void fit_options(pjrt::Options& options) const override {
+void Rewrites::fit_options(pjrt::Options& options) const {
+  if (is_partitioned_)
     options.merge(compile::fitted_to_xla_flags({{"xla_gpu_enable_latency_hiding_scheduler", true}}));
-  }
-};
-
-}  // namespace
+}
 
 hlo::Target Backend::target() const {
   // Every convolution goes to cuDNN, which has none of integers beyond int8.
   return {.platform = "cuda",
           .model = model_,
-          .has = {.integer_convolutions = false},
+          .has = {.integer_convolutions = false,
+                  .float8_matmuls = true,
+                  .fused_attention = settings::flag("LAZULI_CUDNN_ATTENTION"),
+                  .host_memory = true},
           .needs = {.products_kept_apart = true,
                     .small_parts_joined_in_groups = true,
                     .shared_numbers_relayed = true,
@@ -27,8 +28,11 @@ hlo::Target Backend::target() const {
 }
 
 std::unique_ptr<compile::ProgramRewrites> Backend::rewrites(const tape::Graph& graph) const {
-  if (graph.partitions == 1) return runtime::Backend::rewrites(graph);
-  return std::make_unique<OverlappedCollectives>();
+  return std::make_unique<Rewrites>(graph);
+}
+
+void Backend::start(const pjrt::Plugin& plugin, const std::string& /*library*/) {
+  teach_to_split_cudnn_calls(plugin);
 }
 
 }  // namespace lazuli::cuda

@@ -15,6 +15,7 @@ class Backend final : public runtime::Backend {
 
   hlo::Target target() const override;
   std::unique_ptr<compile::ProgramRewrites> rewrites(const tape::Graph& graph) const override;
+  void start(const pjrt::Plugin& plugin, const std::string& library) override;
 
  private:
   std::string model_;

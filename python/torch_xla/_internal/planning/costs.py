@@ -183,6 +183,8 @@ def _flops(instruction: Instruction) -> Counter[str]:
 
 def _multiplications(instruction: Instruction) -> int:
     target = instruction.custom_call_target
+    if target.startswith("__cudnn$fmha"):
+        return _attention_multiplications(instruction)
     is_matmul = instruction.opcode == "dot" or _gemm_config(instruction)
     if not (is_matmul or instruction.opcode == "convolution" or target.startswith("__cudnn$conv")):
         return 0
@@ -199,6 +201,14 @@ def _multiplications(instruction: Instruction) -> int:
         "__cudnn$convBackwardFilter": (result, second),
     }.get(target, (second, result))
     return output.elements * weight.elements // max(1, weight.dims[instruction.kernel_output_dim])
+
+
+def _attention_multiplications(call: Instruction) -> int:
+    """Two matmuls, or five for the gradients, of which causality spares half."""
+    config = call.backend_config["cudnn_fmha_backend_config"]
+    scores = math.prod(map(int, config["intermediate_tensor_shape"]["dimensions"]))
+    matmuls = 5 if call.custom_call_target.endswith("Backward") else 2
+    return matmuls * scores * call.results[0].dims[-1] // (2 if config.get("mask_type") == "CAUSAL" else 1)
 
 
 def _gemm_config(instruction: Instruction) -> dict[str, dict[str, list[str]]]:

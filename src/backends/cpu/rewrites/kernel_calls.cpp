@@ -11,15 +11,11 @@ using namespace hlo;  // NOLINT(google-build-using-namespace): rewrites are writ
 
 namespace {
 
-std::string row_major_layouts(const std::vector<Type>& types) {
-  std::vector<std::string> layouts;
-  for (const Type& type : types) {
-    const Dims axes = range(0, type.rank());
-    const std::string order =
-        axes.empty() ? "" : fmt::format("[{}]", fmt::join(axes.rbegin(), axes.rend(), ", "));
-    layouts.push_back(fmt::format("dense<{}> : tensor<{}xindex>", order, axes.size()));
-  }
-  return fmt::format("[{}]", fmt::join(layouts, ", "));
+std::vector<Dims> row_major_layouts(const std::vector<Type>& types) {
+  std::vector<Dims> layouts;
+  layouts.reserve(types.size());
+  for (const Type& type : types) layouts.push_back(row_major_layout(type.rank()));
+  return layouts;
 }
 
 }  // namespace
@@ -66,10 +62,11 @@ std::string foreign_call_attributes(std::string_view target, const Dims& numbers
                     results.size() == 1 ? "" : std::to_string(i), i));
   }
   return fmt::format(
-      "call_target_name = \"{}\", api_version = 4 : i32, backend_config = {{{}}}, operand_layouts = {}, "
-      "result_layouts = {}, output_operand_aliases = [{}]",
+      "call_target_name = \"{}\", api_version = 4 : i32, backend_config = {{{}}}, {}, output_operand_aliases "
+      "= [{}]",
       target, numbers.empty() ? "" : array_attribute("numbers", numbers),
-      row_major_layouts(types_of(operands)), row_major_layouts(results), fmt::join(aliases, ", "));
+      layout_attributes(row_major_layouts(types_of(operands)), row_major_layouts(results)),
+      fmt::join(aliases, ", "));
 }
 
 Values KernelCalls::call(Kernel kernel, const Values& operands, const std::vector<Type>& results,

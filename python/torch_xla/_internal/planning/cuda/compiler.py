@@ -25,7 +25,7 @@ class Compiler:
             )
         slices_hosts_devices = f"1x{math.ceil(devices / GPUS_PER_HOST)}x{min(devices, GPUS_PER_HOST)}"
         self._topology = _XLAC.Topology(
-            library, {"target_config": gpu.target_config(), "topology": slices_hosts_devices}
+            library, {"target_config": gpu.target_config(), "topology": slices_hosts_devices}, "cuda"
         )
 
     def compile(
