@@ -16,7 +16,9 @@
 #include <numeric>
 
 #include "aten/attention_operators.h"
+#include "aten/errors.h"
 #include "aten/tensor.h"
+#include "base/settings.h"
 #include "lower/blocked_attention.h"
 
 namespace lazuli::aten {
@@ -117,6 +119,15 @@ bool suits_long_form(const Tensor& query, const Tensor& key, const Tensor& value
                      mask->scalar_type() == query.scalar_type())));
 }
 
+// Python has the kernel, and declines with None.
+Mask on_pallas(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask, double dropout,
+               bool is_causal, std::optional<double> scale) {
+  if (!with_torch_errors([] { return settings::flag("LAZULI_PALLAS_ATTENTION"); })) return std::nullopt;
+  torch::jit::Stack stack{query, key, value, mask, dropout, is_causal, scale};
+  c10::Dispatcher::singleton().findSchemaOrThrow("lazuli::pallas_attention", "").callBoxed(stack);
+  return stack[0].toOptional<Tensor>();
+}
+
 // Brings any batch dimensions, which may broadcast, to one batch and the heads.
 Tensor long_attention(const Tensor& query, const Tensor& key, const Tensor& value, Mask mask, double dropout,
                       bool is_causal, std::optional<double> scale, bool shares_heads) {
@@ -141,8 +152,10 @@ Tensor long_attention(const Tensor& query, const Tensor& key, const Tensor& valu
     return in_four_dims(fits ? x : x.repeat_interleave_symint(key_heads / heads, -3), key_heads);
   };
   if (mask && mask->dim() > 3 && batch.size() > 2) mask = in_four_dims(*mask, mask->sym_size(-3));
-  const Tensor result = std::get<0>(attention(in_four_dims(query, batch.back()), shared(key), shared(value),
-                                              mask, {}, {}, {}, dropout, is_causal, scale, {}));
+  const Tensor q = in_four_dims(query, batch.back()), k = shared(key), v = shared(value);
+  const Mask offered = on_pallas(q, k, v, mask, dropout, is_causal, scale);
+  const Tensor result =
+      offered ? *offered : std::get<0>(attention(q, k, v, mask, {}, {}, {}, dropout, is_causal, scale, {}));
   if (std::max({query.dim(), key.dim(), value.dim()}) == 2) batch.clear();
   batch.append({result.sym_size(2), result.sym_size(3)});
   return batch.size() == 4 ? result : result.reshape_symint(batch);
@@ -199,6 +212,13 @@ std::tuple<Tensor, Tensor, Tensor> fused_gradient(const Tensor& grad, const Tens
                                .to(query.scalar_type());
   return {of_scores.matmul(key), of_scores.mT().matmul(query),
           weights.to(query.scalar_type()).mT().matmul(grad)};
+}
+
+TORCH_LIBRARY_FRAGMENT(lazuli, library) {
+  library.def(
+      "pallas_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p, bool "
+      "is_causal, "
+      "float? scale) -> Tensor?");
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) {

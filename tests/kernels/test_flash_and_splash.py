@@ -257,3 +257,29 @@ def test_attention_runs_on_the_shards_of_a_shard_map(form):
     with in_form(form):
         actual = with_gradients(mapped, *to_device(tensors), True, None)
     assert_near(actual, with_gradients(formula, *tensors, True))
+
+
+def long_attention(q, k, v, mask=None, **options):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+
+
+def test_a_tpu_gets_its_kernel_for_long_attention_only_when_asked(monkeypatch):
+    tensors = to_device(operands(heads=(2, 1), lengths=(1100, 1100), dtype=torch.bfloat16))
+
+    def kernels(**options):
+        return len(tpu_kernels(tpu_program(lambda: with_gradients(long_attention, *tensors, **options))))
+
+    assert kernels(is_causal=True) == 0
+    monkeypatch.setenv("LAZULI_PALLAS_ATTENTION", "1")
+    assert kernels(is_causal=True) == 3
+    with pytest.warns(UserWarning, match="that has no dropout"):
+        assert kernels(dropout_p=0.1) == 0
+
+
+@pytest.mark.slow
+def test_long_attention_on_jaxs_kernel_gives_pytorchs_values_and_gradients(monkeypatch):
+    monkeypatch.setenv("LAZULI_PALLAS_ATTENTION", "1")
+    tensors = [*operands(heads=(2, 1), lengths=(1030, 1100)), torch.rand(2, 1, 1, 1100) < 0.8]
+    with in_form("interpreted"):
+        actual = with_gradients(long_attention, *to_device(tensors))
+    assert_near(actual, with_gradients(long_attention, *tensors))

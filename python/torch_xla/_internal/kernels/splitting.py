@@ -23,6 +23,11 @@ def is_partitioned(*tensors: Tensor | None) -> bool:
     return _XLAC.is_spmd() and not any(map(is_manual, tensors))
 
 
+def has_known_split(tensor: Tensor) -> bool:
+    """A tensor that is yet to be computed has one only if it is marked."""
+    return _XLAC.has_cell(tensor) and _XLAC.sharding_of(tensor) is not None
+
+
 class Split:
     """Where no manual region is needed, tensors pass through unchanged.
 

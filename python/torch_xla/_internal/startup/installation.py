@@ -4,6 +4,7 @@ import atexit
 
 from torch_xla import _XLAC
 from torch_xla._internal.diagnostics import notices
+from torch_xla._internal.kernels import long_attention
 from torch_xla._internal.ops import decompositions
 from torch_xla._internal.patches import table
 from torch_xla._internal.plugins import starting
@@ -14,6 +15,7 @@ def install() -> None:
     starting.install()
     notices.install()
     _XLAC.set_decompositions(decompositions.find)
+    long_attention.register()
     extension_calls.install()
     old_paths.install()
     table.install()
