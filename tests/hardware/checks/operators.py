@@ -72,6 +72,19 @@ def attention() -> dict[str, Case]:
     }
 
 
+def long_attention() -> dict[str, Case]:
+    attend, heads, shared = functional.scaled_dot_product_attention, (1, 4, 1100, 64), (1, 2, 1100, 64)
+    seen = torch.rand(1100, 1100) < 0.7
+    seen[5] = False
+    return {
+        "causal": case(
+            lambda q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True), heads, shared, shared
+        ),
+        "masked": case(attend, shared, shared, shared, seen),
+        "padded": case(attend, shared, shared, shared, torch.arange(1100)[None] < 900),
+    }
+
+
 def normalization() -> dict[str, Case]:
     rows, image, labels = (6, 17, 384), (8, 12, 9, 9), torch.randint(1000, (64,))
     labels[::7] = -100
@@ -137,7 +150,7 @@ def indexing() -> dict[str, Case]:
 
 FAMILIES = {
     family.__name__: family
-    for family in (matmuls, convolutions, attention, normalization, elementwise, indexing)
+    for family in (matmuls, convolutions, attention, long_attention, normalization, elementwise, indexing)
 }
 
 
