@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny_models
 from forked import run_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -18,6 +19,16 @@ def test_fine_tuning_distilgpt2_lowers_the_held_out_loss(tmp_path):
     assert {"model.safetensors", "tokenizer.json"} <= {
         path.name for path in (tmp_path / "finetuned").iterdir()
     }
+
+
+def test_fine_tuning_on_long_rows_lowers_the_held_out_loss(tmp_path):
+    for part in tiny_models.llama(), tiny_models.tokenizer():
+        part.save_pretrained(tmp_path / "model")
+    (tmp_path / "book.txt").write_text(" ".join(f"w{2 + i % 7}" for i in range(7000)))
+    options = ["--model=model", "--steps=6", "--length=2100", "--rate=0.01"]
+    output = run_program([EXAMPLES / "long_context.py", "book.txt", *options], tmp_path)
+    before, after = map(float, re.search(r"over 2100 tokens: (\S+) before, (\S+) after", output).groups())
+    assert after < before - 0.3 and (tmp_path / "finetuned" / "model.safetensors").exists()
 
 
 def test_the_lightning_module_learns_on_8_emulated_cores(tmp_path):
