@@ -116,6 +116,7 @@ bench: build $(VENV)/.group-test $(VENV)/.group-bench $(VENV)/.extra-cuda-compil
 	python benchmarks/spmd.py
 	$(WITH_CUDA_COMPILER) python benchmarks/gpu_programs.py
 	$(WITH_CUDA_COMPILER) python benchmarks/sharded_programs.py
+	$(WITH_CUDA_COMPILER) python benchmarks/memory_plans.py
 
 wheel: $(VENV)/.installed
 	pip wheel --no-build-isolation --no-deps --wheel-dir dist --config-settings build-dir=$(BUILD) .
