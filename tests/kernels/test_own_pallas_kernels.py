@@ -1,5 +1,6 @@
 """Users' Pallas kernels: interpreted here, lowered for a TPU, and compiled for an H100."""
 
+import contextlib
 import functools
 import json
 import pickle
@@ -85,6 +86,29 @@ def test_a_bare_pallas_call_may_have_several_results():
     kernel = kernels.make_kernel_from_pallas(call, lambda x: [(x.shape, x.dtype), ([4, 3], torch.bool)])
     low, high = kernel((x := torch.randn(4, 3)).to("xla"))
     assert low.cpu().equal(x.clamp(max=0)) and high.cpu().equal(x > 0)
+
+
+def test_a_kernel_on_a_mesh_of_cores_is_interpreted_where_jax_can():
+    def body(x, result, scratch):
+        pltpu.sync_copy(x, scratch)
+        scratch[...] *= 2
+        pltpu.sync_copy(scratch, result)
+
+    def double(x):
+        make_mesh = pltpu.TensorCoreMesh if JAX >= (0, 12) else pltpu.create_tensorcore_mesh
+        mesh = make_mesh(axis_name="core", num_cores=1)
+        scratch = {"scratch_types" if JAX >= (0, 10) else "scratch_shapes": [pltpu.VMEM(x.shape, x.dtype)]}
+        return pl.kernel(body, jax.ShapeDtypeStruct(x.shape, x.dtype), mesh=mesh, **scratch)(x)
+
+    x = torch.randn(8, 128)
+    on_device = x.to("xla")
+    assert len(tpu_kernels(tpu_program(lambda: xb.call_jax(double, (on_device,))))) == 1
+    with (
+        contextlib.nullcontext()
+        if JAX >= (0, 10)
+        else pytest.raises(NotImplementedError, match="pip install")
+    ):
+        assert_near(xb.call_jax(double, (on_device,)), x * 2)
 
 
 def test_a_tpu_gets_the_custom_call_and_other_devices_then_interpret_it_again():

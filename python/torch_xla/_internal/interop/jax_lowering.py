@@ -3,6 +3,7 @@ its releases from 0.8.1."""
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import os
@@ -15,9 +16,10 @@ from typing import Any
 import torch
 
 from torch_xla._internal.device.platforms import Platform
-from torch_xla._internal.interop import triton_text
+from torch_xla._internal.interop import gpu_calls
 
-_PALLAS_CALL = "jax._src.pallas.pallas_call"
+# With their modules. The second is behind `pallas.kernel`, from JAX 0.10.
+_KERNEL_PRIMITIVES = {"pallas_call": "jax._src.pallas.pallas_call", "mpmd_map": "jax._src.pallas.mpmd"}
 _PALLAS_TRITON = "jax._src.pallas.triton.core"
 _CALLBACK = re.compile(r"custom_call @xla_(?:ffi_)?(?:partitioned_)?python_\w+_callback")
 _SKIP_MEGASCALE = "SKIP_MEGASCALE_PJRT_CLIENT"
@@ -87,7 +89,7 @@ def lower(
             contexts.enter_context(jax.sharding.use_abstract_mesh(_mesh_that_describes(jax, platform)))
         traced = jitted.trace(*args, **kwargs)
         parameters = jax._src.interpreters.mlir.LoweringParameters(
-            override_lowering_rules=_rules_for_kernels(platform), hoist_constants_as_args=False
+            override_lowering_rules=_rules_for_kernels(jax, platform), hoist_constants_as_args=False
         )
         lowered = traced.lower(lowering_platforms=(platform.name,), _private_parameters=parameters)
     if _CALLBACK.search(lowered.as_text()):
@@ -95,7 +97,7 @@ def lower(
             f"{caller}: the function calls back into Python, as debug_print and Pallas's InterpretParams do, but JAX "
             "only traces it; leave those out"
         )
-    triton_text.replace_bytecode(module := lowered.compiler_ir("stablehlo"))
+    gpu_calls.adapt(caller, module := lowered.compiler_ir("stablehlo"))
     return Lowering(traced.jaxpr, module, lowered.out_info)
 
 
@@ -110,16 +112,21 @@ def _mesh_that_describes(jax: Any, platform: Platform) -> Any:
     return jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(**known))
 
 
-def _rules_for_kernels(platform: Platform) -> Any:
+def _rules_for_kernels(jax: Any, platform: Platform) -> Any:
     """JAX's own switch to the interpreter would miss a `pallas_call` that was made before the trace."""
-    pallas = sys.modules.get(_PALLAS_CALL)
-    if pallas is None:
-        return None
 
-    def rule(context: Any, *operands: Any, **call: Any) -> Any:
-        return pallas._pallas_call_lowering(context, *operands, **call | _changes_to(call, platform))
+    def rule(primitive: Any, context: Any, *operands: Any, **call: Any) -> Any:
+        own_rule = jax._src.interpreters.mlir._lowerings[primitive].rule
+        call |= _changes_to(call, platform)
+        if call["interpret"] and call.get("mesh") is not None and jax.__version_info__ < (0, 10):
+            raise NotImplementedError(
+                f"JAX {jax.__version__} interprets pallas.kernel and core_map wrongly: pip install 'jax>=0.10'"
+            )
+        return own_rule(context, *operands, **call)
 
-    return ((pallas.pallas_call_p, rule),)
+    imported = {name: sys.modules[path] for name, path in _KERNEL_PRIMITIVES.items() if path in sys.modules}
+    primitives = (getattr(module, f"{name}_p") for name, module in imported.items())
+    return tuple((primitive, functools.partial(rule, primitive)) for primitive in primitives)
 
 
 def _changes_to(call: Mapping[str, Any], platform: Platform) -> dict[str, Any]:
@@ -137,19 +144,24 @@ def _changes_to(call: Mapping[str, Any], platform: Platform) -> dict[str, Any]:
             else {}
         )
     warnings.warn(
-        f"the Pallas kernel {call['jaxpr'].debug_info.func_name} is not one that this JAX compiles for "
+        f"the Pallas kernel {_body_of(call).debug_info.func_name} is not one that this JAX compiles for "
         f"{platform.name}, so it runs through Pallas's interpreter, which is slow",
         stacklevel=1,
     )
     return {"interpret": True}
 
 
+def _body_of(call: Mapping[str, Any]) -> Any:
+    return call["jaxpr"] if "jaxpr" in call else call["jaxprs"][0]
+
+
 def _platform_of(call: Mapping[str, Any]) -> str | None:
-    """That whose options or kinds of memory the kernel names, if any."""
+    """That whose options, cores or kinds of memory the kernel names, if any."""
     options = call["compiler_params"]
     named = [
         *(options.values() if hasattr(options, "values") else [options]),
-        *(getattr(ref.aval, "memory_space", None) for ref in call["jaxpr"].invars),
+        *(getattr(ref.aval, "memory_space", None) for ref in _body_of(call).invars),
+        *call.get("meshes", [call.get("mesh")]),
     ]
     backends = {part for each in named for part in type(each).__module__.split(".")} | {call.get("backend")}
     if backends & {"triton", "mosaic_gpu"}:
@@ -160,7 +172,7 @@ def _platform_of(call: Mapping[str, Any]) -> str | None:
 def first_kernel(jaxpr: Any) -> Any:
     """The first equation that calls a Pallas kernel, at any depth, or None."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name in ("pallas_call", "mpmd_map"):
+        if equation.primitive.name in _KERNEL_PRIMITIVES:
             return equation
         for inner in importlib.import_module("jax._src.core").jaxprs_in_params(equation.params):
             if found := first_kernel(inner):

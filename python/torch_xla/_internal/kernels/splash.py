@@ -44,19 +44,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, ids: Tensor | None, options: Options
     if ids is not None:
         (ids,) = attention_operands.as_integers(ids.to(q.device))
     if choice.wants_kernel(_CALLER, q) and choice.is_clear(_CALLER, _obstacle(q, k, v, is_marked)):
-        result: Tensor = torch.ops.lazuli.tpu_splash_attention(q, k, v, ids, options.to_text())[0]
-        return result
-    ranges = None
-    if options.window is not None:
-        queries, window = (
-            torch.arange(q.shape[2], dtype=torch.int32, device=q.device),
-            min(options.window, 2**30),
-        )
-        ranges = torch.stack([queries - window, queries + window + 1], -1).clamp(0, k.shape[2])[None]
-    result = torch.ops.lazuli.attention(
-        q, k, v, None, ids, ids, ranges, 0.0, options.causal, 1.0, options.soft_cap
-    )[0]
-    return result
+        of_kernel: Tensor = torch.ops.lazuli.tpu_splash_attention(q, k, v, ids, options.to_text())[0]
+        return of_kernel
+    ranges = None if options.window is None else _key_ranges(q, k, min(options.window, 2**30))
+    settings = {"is_causal": options.causal, "scale": 1.0, "soft_cap": options.soft_cap}
+    plain: Tensor = torch.ops.lazuli.attention(q, k, v, None, ids, ids, ranges, **settings)[0]
+    return plain
+
+
+def _key_ranges(q: Tensor, k: Tensor, window: int) -> Tensor:
+    queries = torch.arange(q.shape[2], dtype=torch.int32, device=q.device)
+    return torch.stack([queries - window, queries + window + 1], -1).clamp(0, k.shape[2])[None]
 
 
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, is_marked: bool) -> str | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._internal.base import settings
 from torch_xla._internal.device import platforms
-from torch_xla._internal.interop import custom_calls, mlir, triton_text
+from torch_xla._internal.interop import custom_calls, gpu_calls, mlir
 
 _DEFAULTS = {"num_warps": 4, "num_stages": 3}
 _ELEMENTS = {
@@ -138,7 +138,7 @@ def custom_call(
     # A plugin need not say which it is. Triton's IR hardly depends on it.
     config = _backend_config(payload, platform.compute_capability or 90)
     return custom_calls.record_kernel(
-        triton_text.TARGET, inputs, results, {"backend_config": config, "api_version": "4 : i32"}
+        gpu_calls.TRITON, inputs, results, {"backend_config": config, "api_version": "4 : i32"}
     )
 
 

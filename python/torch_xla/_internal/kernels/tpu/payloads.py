@@ -18,7 +18,7 @@ _ABSENT_TPU = platforms.Platform("tpu", "TPU v6 lite", 1)
 class Payload(str):
     """It remembers its kernel, so that other devices can interpret that."""
 
-    kernel: Callable[..., Any]
+    kernel: Callable[..., Any] | None = None
     operands: list[mlir.Type]
     results: list[mlir.Type]
     # Those of JAX's own call, such as its aliases.
@@ -73,6 +73,8 @@ def _payload_of(lowering: jax_lowering.Lowering) -> Payload:
     kept = "kernel_name", "output_operand_aliases", "mhlo.frontend_attributes"
     payload.attributes = {name: str(attributes[name]) for name in kept if name in attributes}
     equation = jax_lowering.first_kernel(lowering.jaxpr)
+    if equation is None:  # Before JAX 0.10, a `core_map` becomes one only as it is lowered.
+        return payload
     primitive, parameters = equation.primitive, equation.params
     payload.kernel = lambda *operands: primitive.bind(*operands, **parameters)
     payload.operands, payload.results = (
@@ -92,7 +94,7 @@ def custom_call(
         attributes = payload.attributes if isinstance(payload, Payload) else {}
         text = {"backend_config": mlir.attribute(payload), "api_version": "1 : i32", **attributes}
         return custom_calls.record_kernel(_TARGET, inputs, results, text)
-    if not isinstance(payload, Payload):
+    if not isinstance(payload, Payload) or payload.kernel is None:
         raise NotImplementedError(
             f"{caller}: only a TPU compiles a payload; other devices interpret one that comes from trace_pallas"
         )
