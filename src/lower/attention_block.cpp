@@ -17,15 +17,31 @@ Value in_groups(Value x, int64_t key_heads) {
   return reshape(x, {x.size(0), key_heads, x.size(kHeads) / key_heads, x.size(2), x.size(3)});
 }
 
+// For a back end's own matmul, the queries that share a key are the rows of one matrix.
+Value as_rows(Value x, int64_t key_heads) {
+  return reshape(x, {x.size(0), key_heads, x.size(kHeads) / key_heads * x.size(2), x.size(3)});
+}
+
+Value transposed(Value x) { return transpose(x, {0, 1, 3, 2}); }
+
 // Sums over the last axis of x, which has the queries' heads, and `axis` of y, which has the keys'.
 Value for_each_query(Value x, Value y, int64_t axis) {
-  const Value groups = in_groups(x, y.size(kHeads));
-  const Value result = dot_general(groups, y, {{groups.rank() - 1}, {0, 1}}, {{axis}, {0, 1}});
+  Value result = x.numel() == 0
+                     ? Value()
+                     : rewrites().matmul(as_rows(x, y.size(kHeads)), axis == 3 ? transposed(y) : y, {});
+  if (!result.defined()) {
+    const Value groups = in_groups(x, y.size(kHeads));
+    result = dot_general(groups, y, {{groups.rank() - 1}, {0, 1}}, {{axis}, {0, 1}});
+  }
   return reshape(result, resized(x.dims(), 3, result.size(-1)));
 }
 
 // Sums over all the queries that share a key.
 Value for_each_key(Value x, Value y, int64_t key_heads) {
+  if (x.numel() > 0) {
+    const Value own = rewrites().matmul(transposed(as_rows(x, key_heads)), as_rows(y, key_heads), {});
+    if (own.defined()) return own;
+  }
   const Value groups = in_groups(x, key_heads);
   const DotAxes axes{range(2, groups.rank() - 1), {0, 1}};
   return dot_general(groups, in_groups(y, key_heads), axes, axes);
@@ -47,7 +63,7 @@ Value kept_by_dropout(Value seed, Value dropout, const Block& block, const Dims&
   return unit_uniform(key, {DType::kFloat32, dims}) >= dropout;
 }
 
-BlockAttention::BlockAttention(const AttentionOperands& whole, const Block& block)
+BlockAttention::BlockAttention(const AttentionOperands& whole, const Block& block, Value mask)
     : dtype_(whole.query.dtype()),
       query_(widen(part_of(whole.query, 2, block.queries))),
       key_(widen(part_of(whole.key, 2, block.keys))),
@@ -59,8 +75,7 @@ BlockAttention::BlockAttention(const AttentionOperands& whole, const Block& bloc
     scores_ = capped_ * *whole.soft_cap;
   }
   const Value hidden = lowest(scores_.dtype());
-  if (whole.mask.defined()) {
-    const Value mask = part_of(part_of(whole.mask, kQueries, block.queries), kKeys, block.keys);
+  if (mask.defined()) {
     scores_ = mask.dtype() == DType::kBool ? select(mask, scores_, hidden)
                                            : scores_ + convert(mask, scores_.dtype());
   }

@@ -27,7 +27,9 @@ Value kept_by_dropout(Value seed, Value dropout, const Block& block, const Dims&
 // Its arguments and results are the block's parts, and are widened.
 class BlockAttention {
  public:
-  explicit BlockAttention(const AttentionOperands& whole, const Block& block = {});
+  // It reads `mask`, which is the block's part, and not that of `whole`.
+  BlockAttention(const AttentionOperands& whole, const Block& block, Value mask);
+  explicit BlockAttention(const AttentionOperands& whole) : BlockAttention(whole, {}, whole.mask) {}
 
   // -inf where a query does not see a key.
   Value scores() const { return scores_; }

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include "hlo/elementwise.h"
+#include "hlo/formula.h"
 #include "hlo/loop.h"
 #include "hlo/partitioning.h"
 #include "hlo/shape.h"
@@ -122,21 +124,50 @@ Values for_each_block(const Schedule& schedule, std::vector<Value*> read, const 
   return {state.begin() + first_total, state.end()};
 }
 
-std::vector<Value*> values_in(AttentionOperands& x) {
-  return {&x.query,        &x.key,        &x.value,    &x.mask, &x.query_segments,
-          &x.key_segments, &x.first_keys, &x.end_keys, &x.seed, &x.dropout};
-}
-
 // Positions that are split over devices are gathered once, and not for each block.
 Value unsplit(Value x, const Dims& axes = {2}) { return x.defined() ? keep_whole(x, axes) : x; }
 
-AttentionOperands unsplit(AttentionOperands x) {
-  for (Value* each : {&x.query, &x.key, &x.value}) *each = unsplit(*each);
-  for (Value* each : {&x.query_segments, &x.key_segments, &x.first_keys, &x.end_keys})
-    *each = unsplit(*each, {1});
-  x.mask = unsplit(x.mask, {2, 3});
-  return x;
-}
+// The operands as a loop reads them. A mask that the step makes from small arrays, such as a causal one with
+// padding, is made a block at a time.
+class LoopOperands {
+ public:
+  explicit LoopOperands(const AttentionOperands& operands) : whole(operands) {
+    for (Value* each : {&whole.query, &whole.key, &whole.value}) *each = unsplit(*each);
+    for (Value* each : {&whole.query_segments, &whole.key_segments, &whole.first_keys, &whole.end_keys})
+      *each = unsplit(*each, {1});
+    if (!whole.mask.defined()) return;
+    for (Value& each : mask_.emplace(whole.mask, whole.query.size(2) * whole.key.size(2)).ingredients) {
+      if (each.same_as(whole.mask)) each = unsplit(each, {2, 3});
+    }
+  }
+
+  Schedule schedule() const { return {whole, whole.query.size(2), whole.key.size(2)}; }
+
+  std::vector<Value*> values() {
+    std::vector all{&whole.query,          &whole.key,          &whole.value,
+                    &whole.query_segments, &whole.key_segments, &whole.first_keys,
+                    &whole.end_keys,       &whole.seed,         &whole.dropout};
+    for (Value& each : mask_ ? std::span(mask_->ingredients) : std::span<Value>()) all.push_back(&each);
+    return all;
+  }
+
+  BlockAttention in(const Block& block) const {
+    if (!mask_) return {whole, block, {}};
+    Values starts(4);
+    Dims sizes = whole.mask.dims();
+    for (const auto& [axis, span] : {std::pair(2, block.queries), std::pair(3, block.keys)}) {
+      if (!span.start.defined() || sizes[axis] == 1) continue;
+      starts[axis] = span.start;
+      sizes[axis] = span.size;
+    }
+    return {whole, block, mask_->part(starts, sizes)};
+  }
+
+  AttentionOperands whole;
+
+ private:
+  std::optional<Formula> mask_;
+};
 
 // The spans are for the axes from the third on.
 Value with_part(Value x, Value part, std::initializer_list<Span> spans) {
@@ -154,15 +185,16 @@ Value by_query(Value x, Value like) { return unreduce(x, like.dims(), {3}); }
 
 // Each query keeps its largest score so far, and the sums of its powers and weighted values relative to that.
 Values blocked_attention(const AttentionOperands& operands) {
-  AttentionOperands whole = unsplit(operands);
+  LoopOperands loop(operands);
+  const AttentionOperands& whole = loop.whole;
   const DType dtype = widened(whole.query.dtype());
   const Type of_queries{dtype, pick(whole.query.dims(), {0, 1, 2})};
   const Values totals = for_each_block(
-      {whole, whole.query.size(2), whole.key.size(2)}, values_in(whole),
+      loop.schedule(), loop.values(),
       {full(lowest(dtype), of_queries), full(0, of_queries),
        full(0, {dtype, join(of_queries.dims, {whole.value.size(3)})})},
       [&](const Block& block, Values all) {
-        const BlockAttention attention(whole, block);
+        const BlockAttention attention = loop.in(block);
         const auto own = [&](Value x) { return part_of(x, 2, block.queries); };
         const Value old_top = own(all[0]), old_values = own(all[2]);
         const Value top = maximum(old_top, reduce_max(attention.scores(), {3}));
@@ -178,10 +210,11 @@ Values blocked_attention(const AttentionOperands& operands) {
 
 Values blocked_attention_gradient(const AttentionOperands& operands, Value grad, Value result,
                                   Value logsumexp, Value of_logsumexp, bool gives_mask) {
-  AttentionOperands whole = unsplit(operands);
+  LoopOperands loop(operands);
+  const AttentionOperands& whole = loop.whole;
   Value offset = reduce_sum(widen(grad) * widen(result), {3});
   if (of_logsumexp.defined()) offset = offset - of_logsumexp;
-  std::vector<Value*> read = values_in(whole);
+  std::vector<Value*> read = loop.values();
   for (Value* each : {&grad, &logsumexp, &offset}) *read.emplace_back(each) = unsplit(*each);
 
   Values totals;
@@ -192,20 +225,18 @@ Values blocked_attention_gradient(const AttentionOperands& operands, Value grad,
     const bool is_summed = whole.mask.size(2) == 1 || whole.mask.size(3) == 1;
     totals.push_back(full(0, {is_summed ? offset.dtype() : whole.mask.dtype(), whole.mask.dims()}));
   }
-  totals = for_each_block(
-      {whole, whole.query.size(2), whole.key.size(2)}, read, totals, [&](const Block& block, Values all) {
-        const auto own = [&](Value x) { return part_of(x, 2, block.queries); };
-        const Values terms =
-            BlockAttention(whole, block).gradients(widen(own(grad)), own(logsumexp), own(offset), {});
-        const std::array spans{block.queries, block.keys, block.keys};
-        for (size_t i = 0; i < spans.size(); ++i)
-          all[i] = with_part(all[i], part_of(all[i], 2, spans.at(i)) + terms[i], {spans.at(i)});
-        if (gives_mask) {
-          const Value old = convert(part_of(own(all[3]), 3, block.keys), terms[3].dtype());
-          all[3] = with_part(all[3], old + sum_to_mask(terms[3], whole.mask), {block.queries, block.keys});
-        }
-        return all;
-      });
+  totals = for_each_block(loop.schedule(), read, totals, [&](const Block& block, Values all) {
+    const auto own = [&](Value x) { return part_of(x, 2, block.queries); };
+    const Values terms = loop.in(block).gradients(widen(own(grad)), own(logsumexp), own(offset), {});
+    const std::array spans{block.queries, block.keys, block.keys};
+    for (size_t i = 0; i < spans.size(); ++i)
+      all[i] = with_part(all[i], part_of(all[i], 2, spans.at(i)) + terms[i], {spans.at(i)});
+    if (gives_mask) {
+      const Value old = convert(part_of(own(all[3]), 3, block.keys), terms[3].dtype());
+      all[3] = with_part(all[3], old + sum_to_mask(terms[3], whole.mask), {block.queries, block.keys});
+    }
+    return all;
+  });
   for (size_t i = 0; i < totals.size(); ++i) totals[i] = unsplit(totals[i], i < 3 ? Dims{2} : Dims{2, 3});
   return totals;
 }

@@ -40,6 +40,16 @@ def test_temporaries_are_linear_in_the_length(options):
     assert long <= 2.2 * short
 
 
+def test_a_mask_that_the_step_makes_is_never_whole():
+    def step(x, is_token):
+        causal = torch.ones(16384, 16384, dtype=torch.bool, device="xla").tril()
+        return gradients(x, x, x, torch.where(causal & is_token[:, None, None], 0, -torch.inf).to(x.dtype))
+
+    x = torch.empty(2, 1, 16384, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    plan = torch_xla.plan(step, x, torch.empty(2, 16384, dtype=torch.bool, device="meta"))
+    assert plan.temporary_bytes < 16384**2 / 4
+
+
 @pytest.mark.parametrize(
     "length", [1025, pytest.param(1537, marks=pytest.mark.slow), pytest.param(4096, marks=pytest.mark.slow)]
 )

@@ -94,6 +94,29 @@ def test_values_and_gradients_are_pytorchs(case, form):
     assert_near_exact(lambda *x: attend(*x, **options), inputs)
 
 
+def positions(x):
+    return torch.arange(QUERIES, device=x.device)[:, None], torch.arange(KEYS, device=x.device)
+
+
+MADE_MASKS = {
+    "expanded": lambda x: (x > 0)[None, None].expand(1, 1, QUERIES, KEYS),
+    "causal with padding": lambda x: x.new_ones(QUERIES, KEYS, dtype=torch.bool).tril(200) & (x > -1),
+    "transposed": lambda x: (positions(x)[1][:, None] % 7 != positions(x)[0].mT % 3).mT,
+    "learned slopes": lambda x: -x[:2, None, None].square() * torch.sub(*positions(x)).abs() / KEYS,
+    "with no formula": lambda x: x.expand(QUERIES, KEYS).cumsum(0) / QUERIES,
+}
+
+
+@pytest.mark.parametrize("name", MADE_MASKS)
+def test_a_mask_that_the_step_makes_is_right_in_each_block(name, monkeypatch):
+    monkeypatch.setenv("LAZULI_KERNELS", "0")
+
+    def function(query, key, value, x):
+        return attend(query, key, value, MADE_MASKS[name](x)) + x[0]
+
+    assert_near_exact(function, [*arrays(), torch.randn(KEYS)])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=slow)])
 def test_16_bits_are_within_a_few_roundings(dtype, form):
     inputs = [x.to(dtype) for x in arrays(batch=(1, 4), key_batch=(1, 2))]
