@@ -39,7 +39,7 @@ Values emit_reduction(std::string_view op, const Values& inputs, const Values& i
 }
 
 bool is_matmul_operand(DType dtype) {
-  return is_16_bit_float(dtype) ||
+  return is_16_bit_float(dtype) || dtype == DType::kInt8 ||
          (target().has.float8_matmuls && (dtype == DType::kFloat8E4M3FN || dtype == DType::kFloat8E5M2));
 }
 
@@ -58,11 +58,13 @@ Value before_widening(Value x) {
   return {&Builder::current().add(std::move(moved)), 0};
 }
 
-// A product of two narrow floats is exact in float32, so this changes no term of the sum.
+// A product of two narrow floats is exact in float32, and one of int8 in int32, so this changes no term of
+// the sum.
 void undo_widening(Value& x, Value& y) {
-  if (x.dtype() != DType::kFloat32 || !target().has.narrow_matmuls) return;
+  if ((x.dtype() != DType::kFloat32 && x.dtype() != DType::kInt32) || !target().has.narrow_matmuls) return;
   const Value narrow_x = before_widening(x), narrow_y = before_widening(y);
   if (!narrow_x.defined() || !narrow_y.defined()) return;
+  if (is_float(narrow_x.dtype()) != is_float(x.dtype())) return;
   const bool are_float8 = is_float8(narrow_x.dtype()) && is_float8(narrow_y.dtype());
   if (narrow_x.dtype() != narrow_y.dtype() && !are_float8) return;
   x = narrow_x;

@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 from absent_gpu import h100_hlo_text
-from targets.programs import only_recording, program, unknown
+from targets.programs import only_recording, operand_dtypes, program, unknown
 from torch.nn import functional
 
 import torch_xla
+from torch_xla.experimental.custom_kernel import quantized_matmul_int8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -42,6 +43,20 @@ def test_scaled_grouped_mm_is_one_too():
     rest = unknown(1024), unknown(8, 128), unknown(8, dtype=torch.int32)
     (call,) = library_calls(lambda: torch._scaled_grouped_mm(rows, matrices.mT, *rest))
     assert '"__cublas$lt$matmul$f8"' in call
+
+
+def test_quantized_activations_meet_their_weights_as_int8():
+    x, weight, scales = (
+        unknown(256, 512, dtype=torch.bfloat16),
+        unknown(128, 512, dtype=torch.int8),
+        unknown(128),
+    )
+    with only_recording():
+        text = program(
+            "cuda", [quantized_matmul_int8(x, weight, scales.bfloat16(), quantize_activation=True)]
+        )
+    assert operand_dtypes(text, "dot_general") == [{"i8"}]
+    assert re.search(r"s32\[256,128\].*__cublas", h100_hlo_text(text))
 
 
 def test_grouped_mm_is_one_batched_call_of_cublas():

@@ -64,9 +64,9 @@ def _by_block(x: Tensor, w: Tensor, scaler: Tensor, zero_point: Tensor | None) -
 
 
 def _quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The integers are int32, in which their products are summed."""
+    """The integers are int32, in which their products are summed. Having been int8, they reach a matrix unit so."""
     scales = x.abs().amax(-1, keepdim=True) / 127
-    return (x / scales.where(scales != 0, 1)).round().clamp(-128, 127).int(), scales
+    return (x / scales.where(scales != 0, 1)).round().clamp(-128, 127).int().to(torch.int8).int(), scales
 
 
 def _shapes(
