@@ -71,8 +71,16 @@ std::vector<std::string>& registered() {
   return names;
 }
 
+// x, and a ValueError if any of `is_bad` is true. On the device that is a fault, which reads nothing back.
+at::Tensor checked_on_cpu(const at::Tensor& x, const at::Tensor& is_bad, std::string_view message) {
+  TORCH_CHECK_VALUE(!is_bad.any().item<bool>(), message);
+  return x.clone(c10::MemoryFormat::Contiguous);
+}
+
 // Python's kernels call these. The other operators of our own are defined beside their callers.
 TORCH_LIBRARY_FRAGMENT(lazuli, library) {
+  library.def("checked(Tensor x, Tensor is_bad, str message) -> Tensor",
+              torch::dispatch(DispatchKey::CPU, checked_on_cpu));
   library.def(
       "grouped_rows(Tensor x, Tensor matrices, Tensor ends, Tensor? start, ScalarType dtype) -> Tensor");
   library.def("grouped_sums(Tensor x, Tensor y, Tensor ends, Tensor? start, ScalarType dtype) -> Tensor");

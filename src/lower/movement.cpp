@@ -22,6 +22,12 @@ Value arange(Type type, Special<0.0> start, Special<1.0> step) {
 }
 LOWER_AS("lazuli::arange", arange, Strides::kContiguous);
 
+Value checked(Value x, Value is_bad, const std::string& message) {
+  fault_if(is_bad, ErrorKind::kValue, message);
+  return x;
+}
+LOWER_AS("lazuli::checked", checked, Strides::kContiguous);
+
 Value cat(const Values& tensors, int64_t dim) {
   require(!tensors.empty(), ErrorKind::kValue, "expected a non-empty list of Tensors");
   Values parts;

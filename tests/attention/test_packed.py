@@ -154,6 +154,13 @@ def test_the_operator_takes_batches_and_drops_the_same_weights_in_both_passes():
     assert not torch.allclose(dropped, attend(query, key, value))
 
 
+@pytest.mark.parametrize("lengths", [[2, 4], [6, -1]])
+def test_offsets_that_leave_the_tensor_raise_at_the_read(lengths):
+    query, key, value = (x.to("xla") for x in packed([5], [5]))
+    with pytest.raises(ValueError, match="offsets that fall, or sequences that overlap or pass the end"):
+        varlen.varlen_attn(query, key, value, offsets([2, 3]), offsets(lengths), 5, 5).cpu()
+
+
 def test_bad_packed_operands_are_refused_before_anything_is_recorded():
     query, key, value = (x.to("xla") for x in packed([5], [5]))
     one, two, floats = offsets([5]), offsets([2, 3]), offsets([5], torch.float32)

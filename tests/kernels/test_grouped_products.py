@@ -80,6 +80,12 @@ def test_the_spellings_of_torch_xla_give_the_gradients():
     assert_near(kernels.gmm_backward(grad.to("xla"), *operands), expected)
 
 
+@pytest.mark.parametrize("sizes", [[3, 8], [-1, 4]])
+def test_sizes_that_do_not_fit_the_rows_raise_at_the_read(sizes):
+    with pytest.raises(ValueError, match="nor add up to more than the 10 rows"):
+        kernels.gmm(*to_device([torch.ones(10, 8), torch.ones(2, 8, 4), torch.tensor(sizes)])).cpu()
+
+
 def test_no_rows_give_no_result_and_zero_gradients():
     result, _, grad = with_gradients(
         kernels.gmm, *to_device((torch.ones(0, 4), torch.ones(6, 4, 5), SIZES * 0))

@@ -187,6 +187,21 @@ def test_the_result_needs_no_gradient_and_ignores_autocast():
     assert_near(actual, expected())
 
 
+@pytest.mark.parametrize(
+    ("operand", "value", "message"),
+    [
+        (2, 8 * 16 + 1, "more than the 128 slots"),
+        (2, 0, "pass the end of q or of a sequence's keys"),
+        (4, -1, "that fall"),
+    ],
+)
+def test_lengths_that_do_not_fit_raise_at_the_read(operand, value, message):
+    operands, _ = ragged(MIXED)
+    operands[operand][1] = value
+    with pytest.raises(ValueError, match=message):
+        kernels.ragged_paged_attention(*to_device(operands)).cpu()
+
+
 def test_a_page_that_is_in_use_must_exist():
     operands, _ = ragged(MIXED)
     operands[3][0, 1] = len(operands[1])

@@ -19,6 +19,11 @@ class Spans(NamedTuple):
     def of(cls, offsets: Tensor, lengths: Tensor | None = None) -> "Spans":
         return cls(offsets[:-1].int(), (offsets[1:] if lengths is None else offsets[:-1] + lengths).int())
 
+    def are_outside(self, count: int) -> Tensor:
+        """Whether each fails to be a range of `count` rows that ends before the next one starts."""
+        limits = torch.nn.functional.pad(self.starts, (0, 1), value=count)[1:]
+        return (self.starts < 0) | (self.ends < self.starts) | (self.ends > limits)
+
 
 def _facing(count: int, own: Spans, other: Spans) -> tuple[Tensor, Tensor, Spans, Spans]:
     """The positions, whether each is in a sequence, and that sequence's span here and in `other`."""

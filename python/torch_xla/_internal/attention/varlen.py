@@ -132,7 +132,11 @@ class _Call:
         keys = Spans.of(offsets, self.seqused_k)
         if self.seqused_k is not None:
             key, value = (moved(x, keys, keys, len(x)) for x in (key, value))
-        return key, value, key_ranges(len(self.query), Spans.of(query_offsets), keys, left, right)[None]
+        queries = Spans.of(query_offsets)
+        ranges = key_ranges(len(self.query), queries, keys, left, right)[None]
+        are_bad = queries.are_outside(len(self.query)) | keys.are_outside(len(key))
+        message = "varlen_attn was given offsets that fall, or sequences that overlap or pass the end of their tensor"
+        return key, value, torch.ops.lazuli.checked(ranges, are_bad, message)
 
 
 def _forward(

@@ -138,8 +138,10 @@ def _own_rows(
     split: Split, sizes: Tensor, offset: Tensor | None, groups: int, rows: int
 ) -> tuple[Tensor, Tensor]:
     """Among a device's own rows, where the first of its groups starts, and where each ends."""
-    sizes = sizes.int().clamp(min=0)
+    is_negative, sizes = sizes < 0, sizes.int().clamp(min=0)
     ends = sizes.cumsum(0, dtype=torch.int32)
+    message = f"group_sizes must not be negative, nor add up to more than the {rows} rows"
+    ends = torch.ops.lazuli.checked(ends, is_negative | (ends > rows), message)
     bounds = torch.stack([ends - sizes, ends]).clamp(max=rows)
     if offset is None:
         bounds = bounds[:, :groups]

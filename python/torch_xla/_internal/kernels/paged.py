@@ -40,8 +40,16 @@ def _indices(q: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [tensor.to(q.device, torch.int32) for tensor in tensors]
 
 
-def _within(lengths: Tensor, table: Tensor, page_size: int) -> Tensor:
-    return lengths.clamp(0, table.shape[1] * page_size)
+def _within(
+    caller: str, lengths: Tensor, table: Tensor, page_size: int, is_used: Tensor | bool = True
+) -> Tensor:
+    room = table.shape[1] * page_size
+    message = (
+        f"{caller} was given a length that is negative, or more than the {room} slots of a sequence's pages"
+    )
+    within = lengths.clamp(0, room)
+    checked: Tensor = torch.ops.lazuli.checked(within, (within != lengths) & is_used, message)
+    return checked
 
 
 def _obstacle(q: Tensor) -> str | None:
@@ -88,7 +96,7 @@ def _paged_attention(
         caller, _obstacle(q) or choice.obstacle_in(k_pages, v_pages)
     )
     lengths, table = _indices(q, lengths, page_indices)
-    lengths = _within(lengths, table, k_pages.shape[2])
+    lengths = _within(caller, lengths, table, k_pages.shape[2])
     operands = [(q, "bh_"), (k_pages, "h___"), (v_pages, "h___"), (lengths, "b"), (table, "b_")]
     split = Split({"h": pieces["kv_heads"], "b": pieces["batch"]}, [operands[1], *operands], uses_kernel)
     q, k_pages, v_pages, lengths, table = (split.shard(*each) for each in operands)
@@ -128,7 +136,7 @@ def _multi_queries_paged_attention(
         )
         check.positive(num_queries_per_compute_block=num_queries_per_compute_block)
     lengths, table, q_lengths = _indices(q, lengths, page_indices, effective_q_lens)
-    lengths = _within(lengths, table, k_pages.shape[2])
+    lengths = _within(check.caller, lengths, table, k_pages.shape[2])
     ends = torch.arange(1, q.shape[1] + 1, dtype=torch.int32, device=q.device)
     stops = torch.minimum((lengths - q_lengths)[:, None] + ends, lengths[:, None])
     operands = [(q, "b_h_"), (k_pages, "h___"), (v_pages, "h___"), (table, "b_"), (stops, "b_")]
@@ -173,7 +181,12 @@ def _ragged_paged_attention(
         return q.new_zeros(q.shape)
     wants_kernel = use_kernel and choice.wants_kernel(caller, q)
     lengths, table, starts, count = _indices(q, kv_lens, page_indices, cu_q_lens, num_seqs)
-    lengths = _within(lengths, table, kv_pages.shape[1])
+    is_used = torch.arange(len(table), dtype=torch.int32, device=q.device) < count
+    q_lengths = starts.diff()
+    are_bad = ((q_lengths < 0) | (q_lengths > lengths) | (starts[1:] > len(q))) & is_used
+    message = f"{caller} was given cu_q_lens that fall, or pass the end of q or of a sequence's keys"
+    lengths = torch.ops.lazuli.checked(lengths, are_bad, message)
+    lengths = _within(caller, lengths, table, kv_pages.shape[1], is_used)
     split = Split({"h": kv_pages.shape[2] // 2}, [(kv_pages, "__h_"), (q, "_h_")], wants_kernel)
     q, kv_pages = split.shard(q, "_h_"), split.shard(kv_pages, "__h_")
     options: dict[str, Any] = {"sliding_window": sliding_window, "soft_cap": soft_cap}
