@@ -28,6 +28,10 @@ bool is_kernel(const Node& node) {
   static constexpr auto kOps =
       std::to_array<std::string_view>({"stablehlo.dot_general", "stablehlo.convolution", "stablehlo.while",
                                        "stablehlo.custom_call", "func.call", "chlo.ragged_dot"});
+  // Under `shard_map` each operator has a computation of its own.
+  if (node.op == "sdy.manual_computation")
+    return std::ranges::any_of(
+        kOps, [&](std::string_view op) { return node.regions[0].find(op) != std::string::npos; });
   return std::ranges::count(kOps, node.op) > 0 && !node.types.empty() && !is_store(node) && !is_fetch(node);
 }
 

@@ -5,12 +5,15 @@ from unittest import mock
 
 import pytest
 import torch
-from on_devices import assert_close, on_devices, sharded, spec_for, spec_of
+from absent_gpu import cuda_compiler_installed
+from on_devices import assert_close, grid, on_devices, sharded, spec_for, spec_of
 from partitioned import TARGETS, Partitioned
 from torch.nn import functional
 
 import torch_xla
-from torch_xla.experimental.offloading import offload_optimizer_state
+import torch_xla.distributed.spmd as xs
+from torch_xla.experimental.offloading import offload_optimizer_state, offloading_partition
+from torch_xla.experimental.scan import scan
 
 LENGTH = 1100
 BY_BATCH_AND_HEADS = "x", "y", None, None
@@ -94,8 +97,6 @@ def test_offloaded_state_keeps_its_sharding(rows):
 @pytest.mark.slow
 @on_devices()
 def test_each_gpu_offloads_its_own_shard():
-    from absent_gpu import cuda_compiler_installed
-
     weights = [sharded(torch.randn(1024, 256, requires_grad=True), ("x", "y"), None) for _ in range(4)]
     optimizer = torch.optim.Adam(weights)
     offload_optimizer_state(optimizer)
@@ -108,3 +109,34 @@ def test_each_gpu_offloads_its_own_shard():
     with cuda_compiler_installed():
         plan = torch_xla.plan(step)
     assert plan.host_bytes == 2 * sum(each.nbytes for each in weights) // 8 and not plan.collectives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["save_on_cpu", "scan", "shard_map"])
+@on_devices()
+def test_each_gpu_offloads_its_own_activations(way):
+    spec = ("x", "y"), None
+    batch, weights = (
+        sharded(torch.zeros(2**19, 128), *spec),
+        torch.randn(16, 128, 128).to("xla").requires_grad_(),
+    )
+
+    def with_hooks(x, weights):
+        with torch.autograd.graph.save_on_cpu():
+            for weight in weights:
+                x = (x @ weight).tanh()
+        return x
+
+    def in_loop(x, weights):
+        return scan(lambda x, weight: ((x @ weight).tanh(), None), x, weights, offloading_partition)[0]
+
+    forward = {
+        "save_on_cpu": with_hooks,
+        "scan": in_loop,
+        "shard_map": xs.shard_map(with_hooks, grid(), (spec, (None, None, None)), spec),
+    }[way]
+    with cuda_compiler_installed():
+        plan = torch_xla.plan(lambda: torch.autograd.grad(forward(batch, weights).square().sum(), weights))
+    shard = batch.nbytes // 8
+    assert 16 * shard <= plan.host_bytes < 34 * shard and plan.temporary_bytes < 12 * shard
+    assert set(plan.collectives) == {"all-reduce"}
