@@ -13,11 +13,11 @@ from torch_xla._internal.interop import mlir, mlir_bindings
 def computation_from_module_proto(name: str, proto: bytes) -> Computation:
     """Returns the entry of a serialized `xla.HloModuleProto`, such as `LoweringContext.hlo` gives. It needs jaxlib."""
     try:
-        xla = importlib.import_module("jaxlib._jax")
+        client, xla = map(importlib.import_module, ("jaxlib.xla_client", "jaxlib._jax"))
     except ImportError:
         raise ImportError("computation_from_module_proto needs jaxlib: pip install jaxlib") from None
     try:
-        computation = xla.XlaComputation(proto)
+        computation = client.XlaComputation(proto)
         signature, stablehlo = computation.program_shape(), xla.mlir.hlo_to_stablehlo(proto)
     except RuntimeError as error:
         raise ValueError(f"computation_from_module_proto: {name} is not a valid module: {error}") from None
