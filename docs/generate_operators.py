@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 from torch_xla import _XLAC
+from torch_xla._internal.attention import varlen
 from torch_xla._internal.ops import decompositions, grouped_matmul
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- The rest is written by docs/generate_operators.py. -->"
 
 HEADINGS = ["Lowered", "Metadata and transfers", "Decomposed", "Run on the CPU"]
+IN_PYTHON = {grouped_matmul.OPERATOR, *varlen.KERNELS, varlen.IN_PLACE, "aten::linalg_pinv.atol_rtol_tensor"}
 
 
 def _heading(overload: str, lowered: set[str]) -> str | None:
@@ -20,7 +22,7 @@ def _heading(overload: str, lowered: set[str]) -> str | None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     if overload in lowered:
         return HEADINGS[0]
-    if overload in (grouped_matmul.OPERATOR, "aten::linalg_pinv.atol_rtol_tensor"):
+    if overload in IN_PYTHON:
         return HEADINGS[2]
     if has_kernel(overload, "CompositeImplicitAutograd"):
         return None
@@ -34,6 +36,7 @@ def _heading(overload: str, lowered: set[str]) -> str | None:
 
 def operators_by_heading() -> dict[str, list[str]]:
     """An operator whose overloads differ goes under the first heading that any of them has."""
+    torch.empty(0, device="xla")  # Some kernels are registered at the first use of the device.
     lowered = set(_XLAC.lowered_overloads())
     headings = defaultdict(set)
     for overload in torch._C._dispatch_get_all_op_names():

@@ -44,7 +44,8 @@ std::vector<Setting> make_table() {
       {"LAZULI_AUTO_SYNC", kCompiling, kOn,
        "Whether optimizers and backward passes end the steps of a loop that has no marker."},
       {"LAZULI_KERNELS", kCompiling, kOn,
-       "Whether programs for the CPU plugin call Lazuli's kernels. Otherwise they are plain StableHLO."},
+       "Whether programs for the CPU plugin call Lazuli's kernels, and `custom_kernel` calls "
+       "[JAX's](kernels.md) on a TPU. Otherwise they are plain StableHLO."},
       {"LAZULI_NATIVE_BF16", kCompiling, kNoDefault,
        "Whether those kernels keep matmuls and convolutions in bfloat16, and do not widen them to float32. "
        "By "
