@@ -42,7 +42,7 @@ def main() -> None:
         sys.exit(str(error))
     device = torch_xla.device()
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+    model.activation_checkpointing_enable()  # type: ignore[operator]
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), options.rate)
     offload_optimizer_state(optimizer)

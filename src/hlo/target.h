@@ -19,7 +19,7 @@ struct Target {
     // 64-bit integers in dot_general and reduce_window.
     bool int64_contractions = true;
     bool integer_convolutions = true;
-    // Matmuls and convolutions take 16-bit floats, and sum them in float32.
+    // Matmuls and convolutions take 16-bit floats, and sum them in float32. Matmuls take int8 likewise.
     bool narrow_matmuls = true;
     // And float8_e4m3fn and float8_e5m2 likewise, in any pairing.
     bool float8_matmuls = false;
@@ -79,6 +79,8 @@ struct Target {
     bool shared_numbers_relayed = false;
     // It compiles equal kernels once, but a scalar's position would make those of equal operators differ.
     bool scalar_positions_hidden = false;
+    // It is bound by its caches, and not by the number of kernels that it launches.
+    bool small_blocks = false;
     WrongSplits wrong_splits{};
   };
 

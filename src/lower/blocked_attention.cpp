@@ -9,6 +9,7 @@
 #include "hlo/elementwise.h"
 #include "hlo/formula.h"
 #include "hlo/loop.h"
+#include "hlo/module.h"
 #include "hlo/partitioning.h"
 #include "hlo/shape.h"
 #include "hlo/structured.h"
@@ -21,12 +22,20 @@ int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
 Value int32(int64_t number) { return constant(number, DType::kInt32); }
 
+// A round is some twenty kernels, which need much work each to hide the cost of their launches.
+int64_t longest_block(const Dims& scores) {
+  constexpr int64_t kShorter = 512, kLonger = 1024, kMostHeadsOfLonger = 32;
+  const int64_t devices = restricts_splits() ? Module::current().partitions() : 1;
+  return target().needs.small_blocks || scores[0] * scores[1] > kMostHeadsOfLonger * devices ? kShorter
+                                                                                             : kLonger;
+}
+
 // An axis in equal blocks. They fill whole tiles of a matrix unit, unless the work that the last one repeats
 // would then be more than a sixteenth.
 struct Tiling {
-  explicit Tiling(int64_t length) : length(length) {
-    constexpr int64_t kLongest = 512, kFinestStep = 8, kWastedPart = 16;
-    const int64_t blocks = divide_up(length, kLongest), least = divide_up(length, blocks);
+  Tiling(int64_t length, int64_t longest) : length(length) {
+    constexpr int64_t kFinestStep = 8, kWastedPart = 16;
+    const int64_t blocks = divide_up(length, longest), least = divide_up(length, blocks);
     size = divide_up(least, kShortestBlock) * kShortestBlock;
     if (size * blocks - length > length / kWastedPart) size = divide_up(least, kFinestStep) * kFinestStep;
     size = std::min(size, length);
@@ -52,7 +61,9 @@ struct Tiling {
 // The blocks to visit, as one loop: a GPU runs it without the host's help if it can count the rounds. For
 // each row of blocks they are the columns from `firsts` up to `ends`, and at least one.
 struct Schedule {
-  Schedule(const AttentionOperands& operands, int64_t queries, int64_t keys) : rows(queries), columns(keys) {
+  Schedule(const AttentionOperands& operands, const Dims& scores)
+      : rows(scores[2], longest_block(scores)), columns(scores[3], longest_block(scores)) {
+    const int64_t queries = rows.length;
     const Type type{DType::kInt32, {rows.count, columns.count}};
     const Value column = iota(type, 1);
     Value is_live = full(1, {DType::kBool, type.dims});
@@ -141,7 +152,7 @@ class LoopOperands {
     }
   }
 
-  Schedule schedule() const { return {whole, whole.query.size(2), whole.key.size(2)}; }
+  Schedule schedule() const { return {whole, resized(whole.query.dims(), 3, whole.key.size(2))}; }
 
   std::vector<Value*> values() {
     std::vector all{&whole.query,          &whole.key,          &whole.value,
@@ -242,7 +253,7 @@ Values blocked_attention_gradient(const AttentionOperands& operands, Value grad,
 }
 
 Value blocks_kept_by_dropout(Value seed, Value dropout, const Dims& dims) {
-  const Schedule schedule({}, dims[2], dims[3]);
+  const Schedule schedule({}, dims);
   const Dims of_block{dims[0], dims[1], schedule.rows.size, schedule.columns.size};
   return for_each_block(
       schedule, {&seed, &dropout}, {full(0, {DType::kBool, dims})},

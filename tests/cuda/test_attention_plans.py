@@ -61,7 +61,7 @@ def test_blocks_cost_little_more_arithmetic_than_the_six_plain_matmuls(length):
 
 @pytest.mark.slow
 def test_causality_skips_nearly_half_the_blocks():
-    assert plan_of(8192, is_causal=True).flops == plan_of(8192).flops * 17 // 32
+    assert plan_of(8192, is_causal=True).flops == plan_of(8192).flops * 9 // 16
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_no_device_gets_anothers_part(target):
     inputs = [sharded(x, *BY_BATCH_AND_HEADS) for x in arrays()]
     step = Partitioned(lambda: gradients(*inputs, is_causal=True, dropout_p=0.1), target)
     assert not step.collectives
-    assert max(array.elements for array in step.arrays if array.dtype == "f32") < 2 * 384**2 * 2
+    assert max(array.elements for array in step.arrays if array.dtype == "f32") < LENGTH**2
 
 
 @pytest.mark.slow

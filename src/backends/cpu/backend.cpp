@@ -29,6 +29,7 @@ hlo::Target Backend::target() const {
   target.needs.long_functions_in_stages = true;
   target.needs.small_parts_joined_in_groups = true;
   target.needs.scalar_positions_hidden = true;
+  target.needs.small_blocks = true;
   return target;
 }
 
