@@ -25,7 +25,8 @@ using Tensors = std::vector<Tensor>;
 // The arguments that both passes start with, and their positions.
 constexpr std::string_view kOperands =
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_segments, Tensor? key_segments, "
-    "Tensor? key_ranges, Tensor? seed, float dropout_p, bool is_causal, float? scale, float? soft_cap";
+    "Tensor? key_ranges, Tensor? seed, float dropout_p, bool is_causal, float? scale, float? soft_cap, bool "
+    "mask_requires_grad";
 enum Operand : uint8_t {
   kQuery,
   kKey,
@@ -39,6 +40,7 @@ enum Operand : uint8_t {
   kIsCausal,
   kScale,
   kSoftCap,
+  kMaskRequiresGrad,
   kOperandCount
 };
 
@@ -72,16 +74,17 @@ void forward_on_meta(const c10::OperatorHandle& /*op*/, Stack* stack) {
   c10::SymDimVector sizes(query.sym_sizes().begin(), query.sym_sizes().end());
   sizes[3] = value.sym_size(3);
   const auto wide = c10::promoteTypes(query.scalar_type(), c10::kFloat);
+  const Tensor logsumexp = query.new_empty_symint(query.sym_sizes().slice(0, 3), query.options().dtype(wide));
   torch::jit::push(*stack,
                    sizes[3] == query.sym_size(3) ? at::empty_like(query) : query.new_empty_symint(sizes),
-                   query.new_empty_symint(query.sym_sizes().slice(0, 3), query.options().dtype(wide)));
+                   logsumexp, at::empty_like(logsumexp));
 }
 
 void backward_on_meta(const c10::OperatorHandle& op, Stack* stack) {
   const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   for (const Operand each : {kQuery, kKey, kValue})
     stack->emplace_back(at::empty_like(arguments[each].toTensor()));
-  const Tensor mask = arguments.back().toBool() ? tensor_in(arguments[kMask]) : Tensor();
+  const Tensor mask = arguments[kMaskRequiresGrad].toBool() ? tensor_in(arguments[kMask]) : Tensor();
   stack->emplace_back(mask.defined() ? mask.new_empty_symint(mask.sym_sizes()) : Tensor());
 }
 
@@ -160,6 +163,7 @@ struct Attention : torch::autograd::Function<Attention> {
     context->saved_data["numbers"] =
         c10::ivalue::Tuple::create(Stack(operands->begin() + kDropout, operands->end()));
     context->set_materialize_grads(false);
+    context->mark_non_differentiable({results[2]});
     return results;
   }
 
@@ -176,8 +180,13 @@ struct Attention : torch::autograd::Function<Attention> {
     if (at::GradMode::is_enabled()) {
       found = differentiable_gradients(std::move(arguments), grads);
     } else {
-      const bool gives_mask = saved[kMask].defined() && context->needs_input_grad(kMask);
-      torch::jit::push(arguments, result, logsumexp, grads[0], or_none(grads[1]), gives_mask);
+      // Every gradient is linear in these two, so they can take the correction of the weights.
+      if (const Tensor& correction = saved.back();
+          saved[kMask].defined() && saved[kMask].is_floating_point()) {
+        grads[0] = grads[0].mul(correction.unsqueeze(-1)).to(result.scalar_type());
+        if (grads[1].defined()) grads[1] = grads[1].mul(correction);
+      }
+      torch::jit::push(arguments, result, logsumexp, grads[0], or_none(grads[1]));
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       found = call(op, std::move(arguments));
     }
@@ -197,6 +206,7 @@ void forward_with_autograd(const c10::OperatorHandle& /*op*/, Stack* stack) {
   Tensors results;
   if (std::ranges::any_of(operands, has_tangent)) {
     results = composite_attention(operands);
+    results.push_back(results[1].new_ones(results[1].sizes()));
   } else if (at::GradMode::is_enabled() && std::ranges::any_of(operands, needs_gradient)) {
     results = Attention::apply(operands[kQuery].toTensor(), operands[kKey].toTensor(),
                                operands[kValue].toTensor(), operands[kMask].toOptional<Tensor>(), &operands);
@@ -204,7 +214,7 @@ void forward_with_autograd(const c10::OperatorHandle& /*op*/, Stack* stack) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     results = call_forward(operands);
   }
-  torch::jit::push(*stack, results[0], results[1]);
+  torch::jit::push(*stack, results[0], results[1], results[2]);
 }
 
 }  // namespace
@@ -219,8 +229,9 @@ std::tuple<Tensor, Tensor> attention(const Tensor& query, const Tensor& key, con
   // The seed is a tensor, so that the backward pass can draw the same numbers, whoever has traced it.
   constexpr int64_t kSeeds = int64_t{1} << 62;
   const Tensor seed = dropout > 0 ? at::randint(kSeeds, {}, query.options().dtype(c10::kLong)) : Tensor();
-  const Tensors results = call_forward({query, key, value, mask, query_segments, key_segments, key_ranges,
-                                        or_none(seed), dropout, is_causal, scale, soft_cap});
+  const Tensors results = call_forward(
+      {query, key, value, mask, query_segments, key_segments, key_ranges, or_none(seed), dropout, is_causal,
+       scale, soft_cap, at::GradMode::is_enabled() && mask && mask->defined() && mask->requires_grad()});
   return {results[0], results[1]};
 }
 
@@ -232,10 +243,12 @@ TORCH_LIBRARY_FRAGMENT(lazuli, library) {
       "Tensor? key_segments=None, Tensor? key_ranges=None, float dropout_p=0., bool is_causal=False, "
       "float? scale=None, float? soft_cap=None) -> (Tensor, Tensor)",
       attention);
-  library.def(c10::str("attention_forward(", kOperands, ") -> (Tensor, Tensor)").c_str());
+  library.def(
+      c10::str("attention_forward(", kOperands, ") -> (Tensor result, Tensor logsumexp, Tensor correction)")
+          .c_str());
   library.def(c10::str("attention_backward(", kOperands,
-                       ", Tensor result, Tensor logsumexp, Tensor grad_result, Tensor? grad_logsumexp, "
-                       "bool mask_requires_grad) -> (Tensor, Tensor, Tensor, Tensor)")
+                       ", Tensor result, Tensor logsumexp, Tensor grad_result, Tensor? grad_logsumexp) -> "
+                       "(Tensor, Tensor, Tensor, Tensor)")
                   .c_str());
   library.def("attention_kept(Tensor seed, float dropout_p, int[] size) -> Tensor");
 }

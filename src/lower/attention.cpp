@@ -88,23 +88,33 @@ bool is_long(const AttentionOperands& operands) {
   return is_long_attention(operands.query.size(2), operands.key.size(2));
 }
 
+// The result, and each query's largest score and sum of powers.
 Values plain_attention(const AttentionOperands& operands) {
   const BlockAttention attention(operands);
   const Value top = reduce_max(attention.scores(), {3}), powers = attention.powers(top);
   const Value sums = reduce_sum(powers, {3});
-  return {attention.weighted_values(powers / unreduce(select(sums == 0, 1, sums), powers.dims(), {3})),
-          top + log(sums)};
+  return {attention.weighted_values(powers / unreduce(select(sums == 0, 1, sums), powers.dims(), {3})), top,
+          sums};
 }
 
-Values attend(const AttentionOperands& operands) {
-  Values results = rewrites().attention(operands);
-  if (results.empty()) results = is_long(operands) ? blocked_attention(operands) : plain_attention(operands);
-  return {convert(results[0], operands.query.dtype()), results[1]};
+// The result, the logsumexp, and what the weights that follow from that must be multiplied by. That is 1
+// unless all of a query's scores are so low that the logarithm is lost beside them, as under a mask of the
+// lowest float. Vendors' kernels neglect it, as PyTorch's fused ones do.
+Values attend(const AttentionOperands& operands, bool may_use_kernel = true) {
+  constexpr double kLeastLoss = 0x1p-10;
+  const DType dtype = operands.query.dtype();
+  if (const Values own = may_use_kernel ? rewrites().attention(operands) : Values{}; !own.empty())
+    return {convert(own[0], dtype), own[1], full(1, own[1].type())};
+  const Values parts = is_long(operands) ? blocked_attention(operands) : plain_attention(operands);
+  const Value top = parts[1], logarithm = log(parts[2]), logsumexp = top + logarithm;
+  const Value lost = logarithm - (logsumexp - top);
+  return {convert(parts[0], dtype), logsumexp, select(abs(lost) > kLeastLoss, exp(-lost), 1)};
 }
 
-// Those of the query, key, value and mask.
+// Those of the query, key, value and mask. Weights that add up to 1 give an offset that owes nothing to the
+// result's rounding.
 Values gradients(const AttentionOperands& operands, Value grad, Value of_logsumexp, Value result,
-                 Value logsumexp, bool gives_mask) {
+                 Value logsumexp, bool gives_mask, bool trusts_weights) {
   const Value query = operands.query;
   const Type of_result{query.dtype(), resized(query.dims(), 3, operands.value.size(3))};
   const Type of_queries{widened(query.dtype()), pick(query.dims(), {0, 1, 2})};
@@ -117,7 +127,8 @@ Values gradients(const AttentionOperands& operands, Value grad, Value of_logsume
   if (grads.empty() && is_long(operands))
     grads = blocked_attention_gradient(operands, grad, result, logsumexp, of_logsumexp, gives_mask);
   if (grads.empty()) {
-    grads = BlockAttention(operands).gradients(widen(grad), logsumexp, {}, of_logsumexp);
+    const Value offset = trusts_weights ? Value() : reduce_sum(widen(grad) * widen(result), {3});
+    grads = BlockAttention(operands).gradients(widen(grad), logsumexp, offset, of_logsumexp);
     if (gives_mask) grads[3] = sum_to_mask(grads[3], operands.mask);
   }
   return {convert(grads[0], query.dtype()), convert(grads[1], query.dtype()),
@@ -126,20 +137,22 @@ Values gradients(const AttentionOperands& operands, Value grad, Value of_logsume
 
 Values attention_forward(Value query, Value key, Value value, Value mask, Value query_segments,
                          Value key_segments, Value key_ranges, Value seed, Scalar dropout, bool is_causal,
-                         std::optional<double> scale, std::optional<double> soft_cap) {
+                         std::optional<double> scale, std::optional<double> soft_cap, bool gives_mask) {
   return attend(operands_of(query, key, value, mask, query_segments, key_segments, key_ranges, seed, dropout,
-                            is_causal, scale, soft_cap));
+                            is_causal, scale, soft_cap),
+                /*may_use_kernel=*/!gives_mask);
 }
 LOWER_AS("lazuli::attention_forward", attention_forward, Matmuls::kSome);
 
 Values attention_backward(Value query, Value key, Value value, Value mask, Value query_segments,
                           Value key_segments, Value key_ranges, Value seed, Scalar dropout, bool is_causal,
-                          std::optional<double> scale, std::optional<double> soft_cap, Value result,
-                          Value logsumexp, Value grad, Value of_logsumexp, bool gives_mask) {
+                          std::optional<double> scale, std::optional<double> soft_cap, bool gives_mask,
+                          Value result, Value logsumexp, Value grad, Value of_logsumexp) {
   require(!gives_mask || (mask.defined() && is_float(mask.dtype())), "only a mask of floats has a gradient");
   Values grads = gradients(operands_of(query, key, value, mask, query_segments, key_segments, key_ranges,
                                        seed, dropout, is_causal, scale, soft_cap),
-                           grad, of_logsumexp, result, logsumexp, gives_mask);
+                           grad, of_logsumexp, result, logsumexp, gives_mask,
+                           /*trusts_weights=*/!mask.defined() || !is_float(mask.dtype()));
   if (gives_mask) grads[3] = reshape(grads[3], mask.dims());
   return grads;
 }
@@ -166,14 +179,14 @@ Values forward_on_cpu(Value query, Value key, Value value, double dropout, bool 
   Values results = attend(operands_on_cpu(query, key, value, dropout, is_causal, mask, scale));
   // For a query that sees no key, PyTorch's logsumexp is 0.
   if (mask.defined()) results[1] = select(results[1] == lowest(results[1].dtype()), 0, results[1]);
-  return results;
+  return {results[0], results[1]};
 }
 LOWER_AS("_scaled_dot_product_flash_attention_for_cpu", forward_on_cpu, Strides::kLikeFirst, Matmuls::kSome);
 
 Values backward_on_cpu(Value grad, Value query, Value key, Value value, Value result, Value logsumexp,
                        double dropout, bool is_causal, Value mask, std::optional<double> scale) {
   Values grads = gradients(operands_on_cpu(query, key, value, dropout, is_causal, mask, scale), grad, {},
-                           result, logsumexp, /*gives_mask=*/false);
+                           result, logsumexp, /*gives_mask=*/false, /*trusts_weights=*/true);
   grads.pop_back();
   return grads;
 }

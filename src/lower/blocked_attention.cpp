@@ -216,7 +216,7 @@ Values blocked_attention(const AttentionOperands& operands) {
         return all;
       });
   const Value top = unsplit(totals[0]), sums = unsplit(totals[1]), values = unsplit(totals[2]);
-  return {values / by_query(select(sums == 0, 1, sums), values), top + log(sums)};
+  return {values / by_query(select(sums == 0, 1, sums), values), top, sums};
 }
 
 Values blocked_attention_gradient(const AttentionOperands& operands, Value grad, Value result,

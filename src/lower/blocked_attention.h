@@ -17,7 +17,7 @@ bool is_long_attention(const Size& queries, const Size& keys) {
   return queries * keys > kMostPlainScores && queries >= kShortestBlock && keys >= kShortestBlock;
 }
 
-// The result and the logsumexp, widened.
+// The result, and each query's largest score and sum of powers, all widened.
 hlo::Values blocked_attention(const hlo::AttentionOperands& operands);
 
 // Those of the query, key and value, and then of the mask if that is wanted.

@@ -94,6 +94,12 @@ def test_values_and_gradients_are_pytorchs(case, form):
     assert_near_exact(lambda *x: attend(*x, **options), inputs)
 
 
+def test_queries_whose_keys_all_have_the_lowest_bias_get_the_gradients_of_a_mean(form):
+    bias = torch.randn(QUERIES, KEYS)
+    bias[:7] = torch.finfo(torch.float32).min
+    assert_near_exact(attend, [*arrays(), bias])
+
+
 def positions(x):
     return torch.arange(QUERIES, device=x.device)[:, None], torch.arange(KEYS, device=x.device)
 

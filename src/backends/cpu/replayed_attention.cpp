@@ -31,6 +31,7 @@ class Arguments {
     const Tensor query = tensor("query"), value = tensor("value");
     TORCH_CHECK_NOT_IMPLEMENTED(!tensor("query_segments").defined() && !tensor("key_ranges").defined() &&
                                     !tensor("seed").defined() && (*this)["soft_cap"].isNone() &&
+                                    !(*this)["mask_requires_grad"].toBool() &&
                                     query.scalar_type() != c10::kDouble && query.size(3) == value.size(3) &&
                                     query.numel() > 0 && value.numel() > 0,
                                 "attention with these arguments needs tensors on the xla device");
@@ -55,14 +56,14 @@ class Arguments {
 void forward(const c10::OperatorHandle& op, Stack* stack) {
   const Arguments arguments(op, *stack);
   const std::vector<Tensor> results = arguments.flash().forward();
-  torch::jit::push(*stack, results[0].to(arguments.tensor("query").scalar_type()), results[1]);
+  torch::jit::push(*stack, results[0].to(arguments.tensor("query").scalar_type()), results[1],
+                   results[1].new_ones(results[1].sizes()));
 }
 
 void backward(const c10::OperatorHandle& op, Stack* stack) {
   const Arguments arguments(op, *stack);
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !arguments.tensor("grad_logsumexp").defined() && !arguments["mask_requires_grad"].toBool(),
-      "these gradients of attention need tensors on the xla device");
+  TORCH_CHECK_NOT_IMPLEMENTED(!arguments.tensor("grad_logsumexp").defined(),
+                              "the gradient of a logsumexp needs tensors on the xla device");
   const std::vector<Tensor> grads = arguments.flash().backward(
       arguments.widened("grad_result"), arguments.widened("result"), arguments.tensor("logsumexp"));
   const Tensor key = arguments.tensor("key");

@@ -102,7 +102,7 @@ class _Call:
             else self._packed(self.query_offsets, *window)
         )
         masks = None, None, None, ranges
-        numbers = self.dropout, False, self.scale, None
+        numbers = self.dropout, False, self.scale, None, False
         return *map(self.by_head, (self.query, key, value)), *masks, seed if self.dropout else None, *numbers
 
     def _in_batches(self, left: int | None, right: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,7 +157,7 @@ def _forward(
     call = _Call(query, key, value, query_offsets, key_offsets, dropout, is_causal, **options)
     state = query.new_zeros(2, dtype=torch.int64)
     state = state.random_(_SEEDS) if dropout else state
-    result, logsumexp = torch.ops.lazuli.attention_forward(*call.operands(state[0]))
+    result, logsumexp, _ = torch.ops.lazuli.attention_forward(*call.operands(state[0]))
     return (
         call.by_position(result, query),
         (logsumexp if query_offsets is None else logsumexp[0]).contiguous(),
@@ -204,7 +204,6 @@ def _backward(
         logsumexp,
         call.by_head(grad),
         None,
-        False,
     )
     return tuple(call.by_position(x, like) for x, like in zip(grads, (query, key, value), strict=False))
 
