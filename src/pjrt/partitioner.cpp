@@ -136,7 +136,8 @@ bool register_partitioner(const Plugin& plugin, std::string_view name, Partition
                                               .partition = partition,
                                               .infer_sharding = infer_sharding,
                                               .propagate_user_sharding = propagate_user_sharding});
-  Padded<RegisterArgs> args{{.name = name.data(), .name_size = name.size(), .callbacks = &entry->second}};
+  const std::string& kept = entry->first.second;
+  Padded<RegisterArgs> args{{.name = kept.c_str(), .name_size = kept.size(), .callbacks = &entry->second}};
   if (is_new) plugin.check(extension->register_partitioner(&args.fields));
   return true;
 }
