@@ -100,20 +100,20 @@ def test_the_public_function_takes_recipes(recipe):
     assert_near(functional.scaled_mm(first, second, scale_a, recipe, scale_b, recipe), exact, torch.bfloat16)
 
 
-ENDS = [4, 4, 24]
-# The shapes of the operands and of their scales.
+ENDS = [16, 16, 48]
+# The shapes of the operands and of their scales. PyTorch wants multiples of 16.
 GROUPED = {
-    "rows": [(24, 16), (3, 16, 8), (24,), (3, 8)],
-    "columns": [(3, 8, 16), (16, 24), (3, 8), (24,)],
-    "sums": [(8, 24), (24, 16), (3 * 8,), (3 * 16,)],
-    "batches": [(3, 8, 16), (3, 16, 4), (3, 8), (3, 4)],
+    "rows": [(48, 16), (3, 16, 32), (48,), (3, 32)],
+    "columns": [(3, 32, 16), (16, 48), (3, 32), (48,)],
+    "sums": [(32, 48), (48, 16), (3 * 32,), (3 * 16,)],
+    "batches": [(3, 48, 16), (3, 16, 32), (3, 48), (3, 32)],
 }
 
 
 @pytest.mark.parametrize("form", GROUPED)
 def test_scaled_grouped_mm_scales_each_groups_rows_and_columns(form):
     first, second, scale_a, scale_b = (torch.rand(shape) for shape in GROUPED[form])
-    first, second = first.to(E4M3), second.to(E4M3)
+    first, second = first.to(E4M3), second.to(E4M3).mT.contiguous().mT
     parts = []
     for group, own in enumerate(map(slice, [0, *ENDS], ENDS)):
         a, b = first.double(), second.double()
