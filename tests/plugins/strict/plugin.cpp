@@ -1,6 +1,7 @@
 // The table of entries, and what the plugin says of itself.
 #include <dlfcn.h>
 
+#include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
@@ -57,15 +58,15 @@ PJRT_Error* attributes(PJRT_Plugin_Attributes_Args* args) {
   static const auto& all = *[] {
     const auto found = STRICT_ASK(Plugin_Attributes);
     auto* const values = new std::vector(found.attributes, found.attributes + found.num_attributes);
-    using Texts = std::pair<std::string_view, std::string_view>;
+    using Texts = std::pair<const char*, const char*>;
     for (const auto& [name, value] :
          {Texts{"lazuli_compiler", "cpu"}, Texts{"lazuli_host_memory", "pinned_host"}}) {
       values->push_back({.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                         .name = name.data(),
-                         .name_size = name.size(),
+                         .name = name,
+                         .name_size = std::strlen(name),
                          .type = PJRT_NamedValue_kString,
-                         .string_value = value.data(),
-                         .value_size = value.size()});
+                         .string_value = value,
+                         .value_size = std::strlen(value)});
     }
     return values;
   }();
