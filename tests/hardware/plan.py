@@ -77,6 +77,10 @@ def checks_for(device: str, site: Path | None) -> list[Check]:
         _check("the vendor's kernel for long sequences", "large_models.vendors_attention"),
         _check("offloading", "large_models.offloaded_training"),
         _check("float8 and grouped products", "large_models.scaled_and_grouped_matmuls"),
+        *(
+            _values(f"kernels: {name}", "kernels.compare", name)
+            for name in ("flash", "splash", "paged", "ragged", "gmm")
+        ),
         _check("persistent cache", "runtime.persistent_cache"),
         *_training("bfloat16", "llama", "mlp"),
         *_training("float32", "llama", "mlp"),

@@ -171,7 +171,11 @@ def values_and_gradients(
 
 def compare(family: str) -> Result:
     torch.manual_seed(0)
-    cases, cpu = FAMILIES[family](), torch.device("cpu")
+    return compare_cases(FAMILIES[family]())
+
+
+def compare_cases(cases: dict[str, Case]) -> Result:
+    cpu = torch.device("cpu")
     faults, worst = [], dict.fromkeys(FLOORS, 0.0)
     for device in each_device():
         for dtype, floor in FLOORS.items():
