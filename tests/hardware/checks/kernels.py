@@ -1,6 +1,8 @@
 """The kernels of `custom_kernel`, in sizes that a TPU's own take, against the same in PyTorch's operators."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import torch
@@ -26,7 +28,7 @@ def case(
 
 def queries(*shape: int) -> Tensor:
     """The kernels have no scale."""
-    return torch.randn(*shape, FEATURES) * FEATURES**-0.5
+    return torch.randn(*shape, FEATURES) / math.sqrt(FEATURES)
 
 
 def cache(*shape: int) -> Tensor:
@@ -75,7 +77,9 @@ def paged() -> operators.Case:
 
     k_pages, v_pages = cache(2, 2, 3 * PAGES, PAGE_SIZE)
     inputs = queries(3, 16), k_pages, v_pages, integers(5, 512, 130), page_table(3)
-    return case(lambda *args: custom_kernel.paged_attention(*args, 8), reference, *inputs)
+    return case(
+        functools.partial(custom_kernel.paged_attention, pages_per_compute_block=8), reference, *inputs
+    )
 
 
 def ragged() -> operators.Case:
