@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_xla._internal.ops import scaled_matmul, sequences, sparse_gradients
+from torch_xla._internal.ops import jagged_padding, scaled_matmul, sequences, sparse_gradients
 
 aten = torch.ops.aten
 
@@ -16,6 +16,7 @@ Indices = Sequence[Tensor | None]
 
 TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten._embedding_bag_backward.default: sparse_gradients.embedding_bag,
+    **jagged_padding.TABLE,
     **scaled_matmul.TABLE,
     **sequences.TABLE,
 }
