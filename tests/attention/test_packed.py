@@ -252,3 +252,12 @@ def test_jagged_tensors_that_do_not_fit_are_refused():
         scaled_dot_product_attention(*(jagged(x, [2, 3]) for x in (query, key, value)))
     with pytest.raises(ValueError, match="a value for each key"):
         scaled_dot_product_attention(jagged(key, [2, 3]), jagged(key, [2, 3]), jagged(value[:4], [2, 2]))
+
+
+@pytest.mark.parametrize(
+    "lengths", [([2, 4], [2, 3], [2, 3]), ([2, 3], [6, -1], [6, -1]), ([2, 3], [2, 3], [3, 2])]
+)
+def test_bad_jagged_offsets_raise_at_the_read(lengths):
+    tensors = (jagged(x.to("xla"), each) for x, each in zip(packed([5], [5]), lengths, strict=True))
+    with pytest.raises(ValueError, match="jagged tensors whose offsets fall"):
+        scaled_dot_product_attention(*tensors).values().cpu()

@@ -8,6 +8,11 @@ from torch import Tensor
 
 from torch_xla._internal.attention.packing import Spans, key_ranges, moved
 
+_BAD_OFFSETS = (
+    "scaled_dot_product_attention was given jagged tensors whose offsets fall, whose sequences overlap or pass the "
+    "end, or whose keys and values differ in length"
+)
+
 
 def attention(
     elsewhere: Callable[..., Tensor],
@@ -33,12 +38,15 @@ def attention(
         x.values()[:, None] if x.dim() == 3 else x.transpose(1, 2).values() for x in (query, key, value)
     ]
     queries, keys, values = (Spans.of(x.offsets(), x.lengths()) for x in (query, key, value))
+    are_bad = queries.are_outside(len(packed[0])) | keys.are_outside(len(packed[1]))
+    are_bad |= values.are_outside(len(packed[2])) | (keys.ends - keys.starts != values.ends - values.starts)
     if query.lengths() is not None:
         packed[0] = moved(packed[0], queries, queries, len(packed[0]))
     if key.lengths() is not None or value.lengths() is not None:
         count = len(packed[1])
         packed[1:] = moved(packed[1], keys, keys, count), moved(packed[2], values, keys, count)
     ranges = key_ranges(len(packed[0]), queries, keys, right=0 if is_causal else None, aligns_ends=False)
+    ranges = torch.ops.lazuli.checked(ranges, are_bad, _BAD_OFFSETS)
     by_head = (x.transpose(0, 1)[None] for x in packed)
     result, _ = torch.ops.lazuli.attention(
         *by_head, key_ranges=ranges[None], dropout_p=dropout_p, scale=scale
