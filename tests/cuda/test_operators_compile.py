@@ -13,6 +13,7 @@ from torch.nn import functional
 import torch_xla
 import torch_xla.debug.metrics as met
 from torch_xla import _XLAC
+from torch_xla.experimental.custom_kernel import gmm
 
 aten = torch.ops.aten
 
@@ -135,6 +136,21 @@ def embeddings(dtype):
     return bags, aten.embedding_renorm(table, indices, 1, 2)
 
 
+def second_derivative_of_attention(dtype):
+    x = data(*HEADS, dtype=dtype).requires_grad_()
+    result = torch.ops.lazuli.attention(x, x, x, dropout_p=0.5)[0]
+    return torch.autograd.grad(torch.autograd.grad(result.sum(), x, create_graph=True)[0].sum(), x)
+
+
+def scaled_matmul(dtype):
+    x, scale = data(32, 64, dtype=torch.float8_e4m3fn), data(1, dtype=torch.float32)
+    return torch._scaled_mm(x, x.mT, scale, scale, out_dtype=dtype)
+
+
+def grouped_matmul(x, matrices):
+    return gmm(x, matrices, data(len(matrices), dtype=torch.int32))
+
+
 IMAGE, VOLUME, HEADS = (1, 2, 5, 5), (1, 2, 4, 4, 4), (2, 2, 16, 64)
 
 # What the samples of float32 above do not reach.
@@ -163,6 +179,13 @@ OTHERS = {
     "nearest": with_gradients(lambda x: functional.interpolate(x, (3, 5, 6)), VOLUME),
     "nearest-exact": with_gradients(lambda x: functional.interpolate(x, (3, 7), mode="nearest-exact"), IMAGE),
     "attention": with_gradients(aten._scaled_dot_product_flash_attention_for_cpu, HEADS, HEADS, HEADS),
+    "own attention": with_gradients(torch.ops.lazuli.attention, HEADS, HEADS, HEADS),
+    "second derivative of attention": second_derivative_of_attention,
+    "scaled matmul": scaled_matmul,
+    "grouped matmul": with_gradients(grouped_matmul, (16, 8), (2, 8, 8)),
+    "int8 weights": lambda dtype: aten._weight_int8pack_mm(
+        data(4, 32, dtype=dtype), data(8, 32, dtype=torch.int8), data(8, dtype=dtype)
+    ),
     "weight norm": with_gradients(aten._weight_norm_interface, (4, 3), (4, 1)),
     "dropout": with_gradients(lambda x: aten.native_dropout(x, 0.5, True), IMAGE),
     "dirichlet": lambda dtype: aten._sample_dirichlet(data(4, dtype=dtype)),
