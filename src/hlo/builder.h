@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -29,6 +30,7 @@ inline double to_double(const Number& number) {
 // The shapes of expression that XLA's simplifier may see in a value, as bits. See exactness.h.
 using Forms = uint16_t;
 
+struct AxisRule;
 struct Node;
 
 // One result of a node, or nothing when default-constructed.
@@ -88,12 +90,16 @@ struct Node {
   std::vector<Type> types;
   std::string attributes;            // In MLIR's syntax.
   std::vector<std::string> regions;  // Likewise.
-  Dims axes;                         // Of a transpose or broadcast, for folding.
+  // What the attributes say, for folding and padding: the axes of a transpose, broadcast, iota, reversal or
+  // concatenation; a slice's starts and then its steps; a padding's low amounts and then its interior ones.
+  Dims axes;
   std::optional<Number> constant;
   Value scalar;  // The row that it decodes. See scalars.h.
   Dims equals;   // Of a manual value: for each device, the first that is known to hold the same.
   int64_t id = 0;
   Forms forms = 0;
+  bool is_elementwise = false;
+  std::shared_ptr<const AxisRule> rule;  // Only in a sketch. See sketching.h.
 };
 
 // An error that only the data can show. The program computes `happened` and carries on with clamped values.
@@ -120,6 +126,9 @@ class Builder {
   const Values& parameters() const { return parameters_; }
   std::vector<Fault>& faults() { return faults_; }
 
+  // Values stay good for as long as the result lives.
+  std::deque<Node> take_nodes() { return std::move(nodes_); }
+
   bool is_main() const { return outer_ == nullptr; }
 
   // The nodes to come belong to the next of PyTorch's operators.
@@ -128,6 +137,9 @@ class Builder {
 
   // XLA allows few operations in the body of a reduction, sort or scatter.
   bool is_scalar_region = false;
+
+  // See sketching.h.
+  bool is_sketch = false;
 
  private:
   Builder* outer_;

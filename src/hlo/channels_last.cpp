@@ -32,7 +32,12 @@ Value emit_elementwise(std::string_view op, Values operands, DType dtype, std::s
   const bool sinks = std::ranges::any_of(operands, hides_channels_last);
   if (sinks) std::ranges::transform(operands, operands.begin(), to_channels_last);
   Type type{dtype, operands[0].dims()};
-  const Value result = emit(op, std::move(operands), std::move(type), std::move(attributes));
+  const Value result(&Builder::current().add({.op = op,
+                                              .operands = std::move(operands),
+                                              .types = {std::move(type)},
+                                              .attributes = std::move(attributes),
+                                              .is_elementwise = true}),
+                     0);
   return sinks ? from_channels_last(result) : result;
 }
 

@@ -84,7 +84,8 @@ bool is_unit_factor(Value factor, Value other) { return factor.weak() && !other.
 // That of a constant power of two, and otherwise nothing.
 Value exact_reciprocal(Value x) {
   constexpr int kLargestExponent = 100;
-  if (!x.node().constant) return {};
+  // In a sketch it may be a size, which is no power of two the next time.
+  if (!x.node().constant || Builder::current().is_sketch) return {};
   const double number = to_double(*x.node().constant);
   int exponent = 0;
   const bool is_exact =
@@ -229,17 +230,17 @@ Value is_nan(Value x) { return x != x; }  // NOLINT(misc-redundant-expression)
 Value is_finite(Value x) {
   if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
   if (!is_float(x.dtype())) return full(1, {DType::kBool, x.dims()});
-  return emit("stablehlo.is_finite", {x}, {DType::kBool, x.dims()});
+  return emit_elementwise("stablehlo.is_finite", {x}, DType::kBool);
 }
 
 Value real(Value x) {
   if (!is_complex(x.dtype())) return x;
-  return emit("stablehlo.real", {x}, {real_dtype(x.dtype()), x.dims()}).weakened(x.weak());
+  return emit_elementwise("stablehlo.real", {x}, real_dtype(x.dtype())).weakened(x.weak());
 }
 
 Value imag(Value x) {
   if (!is_complex(x.dtype())) return full(0, x.type());
-  return emit("stablehlo.imag", {x}, {real_dtype(x.dtype()), x.dims()}).weakened(x.weak());
+  return emit_elementwise("stablehlo.imag", {x}, real_dtype(x.dtype())).weakened(x.weak());
 }
 
 Value conj(Value x) { return is_complex(x.dtype()) ? make_complex(real(x), -imag(x)) : x; }
@@ -248,7 +249,7 @@ Value make_complex(Value real_part, Value imaginary_part) {
   const auto [x, y, weak] = align("complex", real_part, imaginary_part);
   allow(x.dtype() == DType::kFloat32 || x.dtype() == DType::kFloat64, "complex", x);
   const DType dtype = x.dtype() == DType::kFloat32 ? DType::kComplex64 : DType::kComplex128;
-  return emit("stablehlo.complex", {x, y}, {dtype, x.dims()}).weakened(weak);
+  return emit_elementwise("stablehlo.complex", {x, y}, dtype).weakened(weak);
 }
 
 Value lowest(DType dtype) {

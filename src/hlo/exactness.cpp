@@ -74,7 +74,7 @@ constexpr auto kHazards = std::to_array<Hazard>({
 // Only a program that is compiled needs any of this.
 bool is_for_compiler() {
   const Module* const module = Module::if_any();
-  return module != nullptr && !module->is_for_reading();
+  return module != nullptr && !module->is_for_reading() && !Builder::current().is_sketch;
 }
 
 Forms forms_of(Value x) {

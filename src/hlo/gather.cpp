@@ -4,6 +4,7 @@
 
 #include "hlo/elementwise.h"
 #include "hlo/module.h"
+#include "hlo/padding_rules.h"
 #include "hlo/partitioning.h"
 #include "hlo/shape.h"
 #include "hlo/structured.h"
@@ -98,6 +99,7 @@ bool only_replaces(const Combiner& combine, DType dtype) {
 Value gather(Value x, Value indices, const Dims& axes) {
   const Type type{x.dtype(), gathered_dims(x, indices, axes)};
   if (x.numel() == 0 || type.numel() == 0) return full(0, type);
+  if (is_sketching()) return sketch_gather(x, indices, axes);
   Dims slice_sizes = x.dims();
   for (const int64_t axis : axes) slice_sizes[axis] = 1;
   const int64_t batch_rank = indices.rank() - 1;
@@ -117,6 +119,7 @@ Value gather(Value x, Value indices, const Dims& axes) {
 Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Combiner& combine) {
   updates = broadcast_to(convert(updates, x.dtype()), gathered_dims(x, indices, axes));
   if (x.numel() == 0 || updates.numel() == 0) return x;
+  if (is_sketching()) return sketch_scatter(x, indices, axes, updates, combine);
   if (moves_as_integers(x.dtype()) && only_replaces(combine, x.dtype()))
     return bitcast(
         scatter(bitcast(x, DType::kUInt16), indices, axes, bitcast(updates, DType::kUInt16), combine),

@@ -21,6 +21,8 @@ PrecisionScope::PrecisionScope(std::optional<Precision> precision)
     : outer_(std::exchange(in_scope, in_scope ? in_scope : precision)) {}
 PrecisionScope::~PrecisionScope() { in_scope = outer_; }
 
+std::optional<Precision> precision_in_scope() { return in_scope; }
+
 std::string precision_attribute(DType dtype, std::string_view dialect) {
   // One pass of any matrix unit has all of a bfloat16's bits.
   const Precision precision =

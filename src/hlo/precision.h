@@ -30,6 +30,8 @@ class PrecisionScope {
   std::optional<Precision> outer_;
 };
 
+std::optional<Precision> precision_in_scope();
+
 // For operands of this dtype.
 std::string precision_attribute(DType dtype, std::string_view dialect = "stablehlo");
 

@@ -83,6 +83,8 @@ Type scalars_type(int64_t count) {
   return target().has.wide_scalars ? Type{DType::kInt64, {count}} : Type{DType::kUInt32, {count * kColumns}};
 }
 
+Type scalar_type() { return target().has.wide_scalars ? Type{DType::kInt64, {}} : scalars_type(1); }
+
 Value scalar_at(Value packed, int64_t position) {
   if (target().has.wide_scalars) return column(packed, position);
   return slice_axis(packed, 0, position * kColumns, (position + 1) * kColumns);

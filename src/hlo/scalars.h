@@ -19,6 +19,7 @@ std::vector<uint32_t> narrow_scalars(std::span<const int64_t> words);
 // A program, and each function that it calls, takes its scalars as one vector.
 Type scalars_type(int64_t count);
 Value scalar_at(Value packed, int64_t position);
+Type scalar_type();  // Of that.
 
 // The same, with the position as data, so that the kernels that read different scalars can be one.
 Value scalar_at_hidden(Value packed, int64_t position);

@@ -17,13 +17,18 @@ constexpr std::string_view kReshape = "stablehlo.reshape";
 constexpr std::string_view kTranspose = "stablehlo.transpose";
 constexpr std::string_view kBroadcast = "stablehlo.broadcast_in_dim";
 
+Value emit_described(std::string_view op, Values operands, Type type, std::string attributes, Dims axes) {
+  return {&Builder::current().add({.op = op,
+                                   .operands = std::move(operands),
+                                   .types = {std::move(type)},
+                                   .attributes = std::move(attributes),
+                                   .axes = std::move(axes)}),
+          0};
+}
+
 Value emit_with_axes(std::string_view op, Value x, Dims dims, std::string_view attribute, const Dims& axes) {
-  const Node& node = Builder::current().add({.op = op,
-                                             .operands = {x},
-                                             .types = {{x.dtype(), std::move(dims)}},
-                                             .attributes = array_attribute(attribute, axes),
-                                             .axes = axes});
-  return Value(&node, 0).weakened(x.weak());
+  return emit_described(op, {x}, {x.dtype(), std::move(dims)}, array_attribute(attribute, axes), axes)
+      .weakened(x.weak());
 }
 
 Dims with(Dims dims, int64_t axis, int64_t value) {
@@ -74,11 +79,7 @@ Values joined_in_groups(const Values& parts, const Type& whole, int64_t axis) {
 Value full(Value element, const Type& type) { return broadcast_to(convert(element, type.dtype), type.dims); }
 
 Value iota(const Type& type, int64_t axis) {
-  return {&Builder::current().add({.op = "stablehlo.iota",
-                                   .types = {type},
-                                   .attributes = fmt::format("iota_dimension = {} : i64", axis),
-                                   .axes = {axis}}),
-          0};
+  return emit_described("stablehlo.iota", {}, type, fmt::format("iota_dimension = {} : i64", axis), {axis});
 }
 
 Value reshape(Value x, const Dims& dims) {
@@ -142,9 +143,11 @@ Value slice(Value x, const Dims& starts, const Dims& limits, const Dims& steps) 
     dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (dims == x.dims()) return x;
-  return emit("stablehlo.slice", {x}, {x.dtype(), std::move(dims)},
-              fmt::format("{}, {}, {}", array_attribute("start_indices", starts),
-                          array_attribute("limit_indices", limits), array_attribute("strides", steps)));
+  return emit_described(
+      "stablehlo.slice", {x}, {x.dtype(), std::move(dims)},
+      fmt::format("{}, {}, {}", array_attribute("start_indices", starts),
+                  array_attribute("limit_indices", limits), array_attribute("strides", steps)),
+      join(starts, steps));
 }
 
 Value slice_axis(Value x, int64_t axis, int64_t start, int64_t limit, int64_t step) {
@@ -183,10 +186,11 @@ Value pad(Value x, Value element, const Dims& low, const Dims& high, Dims interi
   }
   Dims whole = wrong_splits().padded_axes ? range(0, x.rank()) : Dims{};
   std::erase_if(whole, [&](int64_t i) { return interior[i] == 0 && low[i] >= 0 && high[i] >= 0; });
-  const Value padded = emit(
+  const Value padded = emit_described(
       "stablehlo.pad", {keep_whole(x, whole), convert(element, x.dtype())}, {x.dtype(), std::move(dims)},
       fmt::format("{}, {}, {}", array_attribute("edge_padding_low", low),
-                  array_attribute("edge_padding_high", high), array_attribute("interior_padding", interior)));
+                  array_attribute("edge_padding_high", high), array_attribute("interior_padding", interior)),
+      join(low, interior));
   return keep_whole(padded, whole);
 }
 
@@ -208,12 +212,13 @@ Value concatenate(const Values& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];
   if (const Values groups = joined_in_groups(parts, type, axis); !groups.empty())
     return concatenate(groups, axis);
-  return emit(kConcatenate, parts, std::move(type), fmt::format("dimension = {} : i64", axis));
+  return emit_described(kConcatenate, parts, std::move(type), fmt::format("dimension = {} : i64", axis),
+                        {axis});
 }
 
 Value reverse(Value x, const Dims& axes) {
   if (product(pick(x.dims(), axes)) <= 1) return x;
-  return emit("stablehlo.reverse", {x}, x.type(), array_attribute("dimensions", axes));
+  return emit_described("stablehlo.reverse", {x}, x.type(), array_attribute("dimensions", axes), axes);
 }
 
 }  // namespace lazuli::hlo

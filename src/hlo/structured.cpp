@@ -9,6 +9,7 @@
 #include "hlo/emulation.h"
 #include "hlo/exactness.h"
 #include "hlo/module.h"
+#include "hlo/padding_rules.h"
 #include "hlo/partitioning.h"
 #include "hlo/precision.h"
 #include "hlo/rewrites.h"
@@ -126,6 +127,7 @@ Values reduce(const Values& inputs, const Values& identities, Dims axes, const B
   require(std::ssize(kept) + std::ssize(axes) == inputs[0].rank(), "cannot reduce the shape {} over {}",
           inputs[0].dims(), axes);
   if (axes.empty()) return inputs;
+  if (is_sketching()) return sketch_reduce(inputs, identities, axes, body);
   return emit_reduction("stablehlo.reduce", inputs, identities, pick(inputs[0].dims(), kept),
                         array_attribute("dimensions", axes), body);
 }
@@ -138,6 +140,10 @@ namespace {
 
 // When devices combine their parts, they may drop a NaN, so in a partitioned program it is looked for apart.
 Value reduce_extreme(Value x, const Dims& axes, bool is_maximum) {
+  if (is_sketching()) {
+    return sketch_reduction(x, (is_maximum ? lowest : highest)(x.dtype()), axes,
+                            is_maximum ? reduce_max : reduce_min);
+  }
   const auto plain = [&] {
     return reduce(x, (is_maximum ? lowest : highest)(x.dtype()), axes, is_maximum ? maximum : minimum);
   };
@@ -151,6 +157,7 @@ Value reduce_extreme(Value x, const Dims& axes, bool is_maximum) {
 }  // namespace
 
 Value reduce_sum(Value x, const Dims& axes) {
+  if (is_sketching()) return sketch_reduction(x, 0, axes, reduce_sum);
   const Value own = rewrites().sum(x, axes);
   return own.defined() ? own : reduce(kept_as_terms(x), 0, axes, std::plus());
 }
@@ -172,6 +179,7 @@ void fault_if(Value bad, ErrorKind kind, std::string message) {
 
 Values reduce_window(const Values& inputs, const Values& identities, Window window, const Body& body) {
   fill_defaults(window);
+  if (is_sketching()) return sketch_reduce_window(inputs, identities, window, body);
   if (hides_channels_last(inputs.at(0))) {
     for (Dims* list : {&window.sizes, &window.strides, &window.low, &window.high, &window.dilations,
                        &window.input_dilations}) {
@@ -217,6 +225,7 @@ Value dot_general(Value x, Value y, const DotAxes& x_axes, const DotAxes& y_axes
   require(pick(x.dims(), x_axes.contracting) == pick(y.dims(), y_axes.contracting) &&
               pick(x.dims(), x_axes.batch) == pick(y.dims(), y_axes.batch),
           "the shapes {} and {} cannot be multiplied", x.dims(), y.dims());
+  if (is_sketching()) return sketch_dot(x, y, x_axes, y_axes);
   if (lacks_contraction(x)) return emulate_dot_general(x, y, x_axes, y_axes);
   const auto free_dims = [](Value operand, const DotAxes& axes) {
     return pick(operand.dims(), other_axes(operand.rank(), join(axes.contracting, axes.batch)));
@@ -251,6 +260,7 @@ Value convolution(Value x, Value kernel, Convolution spec) {
   Window& window = spec.window;
   window.sizes = pick(kernel.dims(), spec.kernel.spatial);
   fill_defaults(window);
+  if (is_sketching()) return sketch_convolution(x, kernel, spec);
   const Dims in_order = join({x.size(spec.input.batch) / spec.batch_groups, kernel.size(spec.kernel.batch)},
                              window_positions(pick(x.dims(), spec.input.spatial), window));
   const Dims axes = join({spec.output.batch, spec.output.feature}, spec.output.spatial);
@@ -279,7 +289,12 @@ Value convolution(Value x, Value kernel, Convolution spec) {
 }
 
 Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before) {
+  return sort_by_all(inputs, axis, body_of(comes_before));
+}
+
+Values sort_by_all(const Values& inputs, int64_t axis, const Body& comes_before) {
   if (inputs.at(0).size(axis) <= 1) return inputs;
+  if (is_sketching()) return sketch_sort(inputs, axis, comes_before);
   Node node{.op = "stablehlo.sort",
             .operands = inputs,
             .attributes = fmt::format("dimension = {} : i64, is_stable = true", axis)};
@@ -288,11 +303,12 @@ Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before) {
     node.types.push_back(input.type());
     parameters.insert(parameters.end(), 2, input.dtype());
   }
-  node.regions = {region(parameters, body_of(comes_before))};
+  node.regions = {region(parameters, comes_before)};
   return results_of(Builder::current().add(std::move(node)));
 }
 
 Value random_bits(Value key, const Type& type) {
+  if (is_sketching()) return sketch_random_bits(key, type);
   if (const Value own = rewrites().random_bits(key, type); own.defined()) return own;
   if (restricts_splits() && byte_width(type.dtype) >= 4) return threefry_by_element(key, type);
   // The state is the key and a counter. A flat array makes the bits independent of the shape.

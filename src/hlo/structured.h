@@ -73,6 +73,9 @@ Value scatter(Value x, Value indices, const Dims& axes, Value updates, const Com
 // A stable sort of all the inputs by the first.
 Values sort(const Values& inputs, int64_t axis, const Combiner& comes_before);
 
+// The same, where `comes_before` gets two elements of each input in turn.
+Values sort_by_all(const Values& inputs, int64_t axis, const Body& comes_before);
+
 // Threefry's output for a 0-d, 64-bit key, as uint32 or uint64.
 Value random_bits(Value key, const Type& type);
 

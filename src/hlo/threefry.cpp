@@ -48,12 +48,15 @@ Words encrypt(Words counter, Words key) {
 }  // namespace
 
 Value threefry_by_element(Value key, const Type& type) {
-  const Value position = positions_in(type.dims);
-  const bool is_wide = byte_width(type.dtype) == 8;
+  return threefry_at(key, positions_in(type.dims), type.dtype);
+}
+
+Value threefry_at(Value key, Value position, DType dtype) {
+  const bool is_wide = byte_width(dtype) == 8;
   const auto [low, high] =
       encrypt(halves_of(is_wide ? position : position >> 1), halves_of(convert(key, DType::kUInt64)));
   if (!is_wide) return select((position & 1) == 0, low, high);
-  return convert(low, type.dtype) | (convert(high, type.dtype) << 32);
+  return convert(low, dtype) | (convert(high, dtype) << 32);
 }
 
 }  // namespace lazuli::hlo

@@ -2,9 +2,11 @@
 // back end's form, or else the blocked one if it is long, or else the plain one.
 #include <cmath>
 
+#include "hlo/sketching.h"
 #include "lower/attention_block.h"
 #include "lower/blocked_attention.h"
 #include "lower/lowering.h"
+#include "lower/padded_attention.h"
 
 namespace lazuli::lower {
 namespace {
@@ -102,6 +104,9 @@ Values plain_attention(const AttentionOperands& operands) {
 // lowest float. Vendors' kernels neglect it, as PyTorch's fused ones do.
 Values attend(const AttentionOperands& operands, bool may_use_kernel = true) {
   constexpr double kLeastLoss = 0x1p-10;
+  if (is_sketching() && !operands.seed.defined())
+    return sketch_attention(operands,
+                            [=](const AttentionOperands& padded) { return attend(padded, may_use_kernel); });
   const DType dtype = operands.query.dtype();
   if (const Values own = may_use_kernel ? rewrites().attention(operands) : Values{}; !own.empty())
     return {convert(own[0], dtype), own[1], full(1, own[1].type())};
@@ -121,6 +126,13 @@ Values gradients(const AttentionOperands& operands, Value grad, Value of_logsume
   require(grad.type() == of_result && result.type() == of_result && logsumexp.type() == of_queries &&
               (!of_logsumexp.defined() || of_logsumexp.type() == of_queries),
           "the gradient, the result or the logsumexp does not suit a query of shape {}", query.dims());
+  if (is_sketching() && !operands.seed.defined() && !gives_mask) {
+    return sketch_attention_gradient(operands, {grad, of_logsumexp, result, logsumexp},
+                                     [=](const AttentionOperands& padded, const Values& rows) {
+                                       return gradients(padded, rows[0], rows[1], rows[2], rows[3],
+                                                        /*gives_mask=*/false, trusts_weights);
+                                     });
+  }
   Values grads;
   if (!gives_mask && !of_logsumexp.defined())
     grads = rewrites().attention_gradient(operands, grad, result, logsumexp);

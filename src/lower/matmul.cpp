@@ -3,11 +3,28 @@
 
 #include "hlo/partitioning.h"
 #include "hlo/rewrites.h"
+#include "hlo/sketching.h"
 #include "hlo/target.h"
 #include "lower/lowering.h"
 #include "lower/partitioned_matmul.h"
 
 namespace lazuli::lower {
+namespace {
+
+// As one node, so that the back end is offered the padded matmul.
+Value sketch_matmul(Value x, Value y, Value bias) {
+  const int64_t rank = x.rank(), summed = rank - 1, inner = rank - 2;
+  const auto redo = [=](Padded& padded) {
+    const Value left = padded.filled(0, {summed}, 0);
+    return Values{multiply(left, padded.filled(1, {inner}, 0), rank, rank, padded.operands[2])};
+  };
+  return sketched({x, y, bias}, {.operands = {range(0, rank), join(range(0, inner), {summed, rank}), {rank}},
+                                 .results = {join(range(0, summed), {rank})},
+                                 .contracts = true,
+                                 .redo = redo})[0];
+}
+
+}  // namespace
 
 Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias) {
   require(x.rank() == x_rank && y.rank() == y_rank,
@@ -17,6 +34,7 @@ Value multiply(Value x, Value y, int64_t x_rank, int64_t y_rank, Value bias) {
   const int64_t inner = std::ssize(batch);
   require(x.size(-1) == y.size(inner), "mat1 and mat2 shapes cannot be multiplied ({} and {})",
           fmt::join(x.dims(), "x"), fmt::join(y.dims(), "x"));
+  if (is_sketching() && x_rank == y_rank && x_rank >= 2) return sketch_matmul(x, y, bias);
   if (const Value own = rewrites().matmul(x, y, bias); own.defined()) return own;
   if (restricts_splits()) return partitioned_matmul(only_number(x), y, bias);
   if (!bias.defined()) return dot_general(only_number(x), y, {{x_rank - 1}, batch}, {{inner}, batch});

@@ -1,6 +1,7 @@
 // Layer, batch and group normalisation. A 16-bit input may come with float32 parameters, and then the saved
 // statistics are float32 too.
 #include "hlo/rewrites.h"
+#include "hlo/sketching.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -69,8 +70,22 @@ Value as_rows(Value x, const Dims& normalized) {
   return reshape(widen(x), {product(pick(x.dims(), range(0, leading))), product(normalized)});
 }
 
+// In a sketch each pass is one node, so that the back end is offered it. Only the number of rows may vary.
+constexpr int64_t kRow = 0, kColumn = AxisRule::kWhole;
+
+Value as_vector(Value x) { return x.defined() ? flatten(x) : x; }
+
 // The result, the means, and the reciprocals of the deviations.
 Values normalize_rows(Value rows, Value weight, Value bias, double eps) {
+  if (is_sketching()) {
+    const auto redo = [eps](Padded& padded) {
+      return normalize_rows(padded.operands[0], padded.operands[1], padded.operands[2], eps);
+    };
+    return sketched({rows, as_vector(weight), as_vector(bias)},
+                    {.operands = {{kRow, kColumn}, {kColumn}, {kColumn}},
+                     .results = {{kRow, kColumn}, {kRow}, {kRow}},
+                     .redo = redo});
+  }
   if (Values own = rewrites().layer_norm(rows, weight, bias, eps); !own.empty()) return own;
   const auto [mean, variance] = moments(rows, {1});
   const Value rstd = rsqrt(variance + eps);
@@ -79,6 +94,17 @@ Values normalize_rows(Value rows, Value weight, Value bias, double eps) {
 
 // For the rows, the weight and the bias.
 Values normalize_rows_backward(Value grad, Value rows, Value mean, Value rstd, Value weight) {
+  if (is_sketching()) {
+    const auto redo = [](Padded& padded) {
+      Values real;
+      for (size_t i = 0; i < 4; ++i) real.push_back(padded.filled(i, {0}, 0));
+      return normalize_rows_backward(real[0], real[1], real[2], real[3], padded.operands[4]);
+    };
+    return sketched({grad, rows, flatten(mean), flatten(rstd), as_vector(weight)},
+                    {.operands = {{kRow, kColumn}, {kRow, kColumn}, {kRow}, {kRow}, {kColumn}},
+                     .results = {{kRow, kColumn}, {kColumn}, {kColumn}},
+                     .redo = redo});
+  }
   if (Values own = rewrites().layer_norm_gradient(grad, rows, mean, rstd, weight); !own.empty()) return own;
   const Value standard = standardized(rows, mean, rstd, {1}), scaled = affine(grad, weight, {}, {0});
   return {standardized_backward(scaled, standard, reduce_sum(scaled, {1}), reduce_sum(scaled * standard, {1}),

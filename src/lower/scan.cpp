@@ -1,6 +1,7 @@
 // Running sums, products and extremes.
 #include "lower/scan.h"
 
+#include "hlo/sketching.h"
 #include "lower/lowering.h"
 #include "lower/reduction.h"
 #include "lower/transcendental.h"
@@ -8,10 +9,22 @@
 namespace lazuli::lower {
 namespace {
 
+Value plus(Value x, Value y) { return x + y; }
+Value times(Value x, Value y) { return x * y; }
+
 // XLA recognises a window of this form, and gives it linear cost.
-Value scan(Value x, int64_t dim, Value identity, const Combiner& combine) {
+Value scan(Value x, int64_t dim, Value identity, Value (*combine)(Value, Value)) {
   const int64_t axis = wrap_axis(dim, x.rank());
   if (x.rank() == 0 || x.numel() == 0) return x;
+  if (is_sketching()) {
+    // Padding comes after all that is real, so it needs no mask.
+    const auto redo = [=](Padded& padded) {
+      return Values{scan(padded.operands[0], axis, padded.operands[1], combine)};
+    };
+    const Dims labels = range(0, x.rank());
+    return sketched({x, convert(identity, widened(x.dtype()))},
+                    {.operands = {labels, {}}, .results = {labels}, .ordered = {axis}, .redo = redo})[0];
+  }
   Window window{.sizes = Dims(x.rank(), 1), .low = Dims(x.rank(), 0)};
   window.sizes[axis] = x.size(axis);
   window.low[axis] = x.size(axis) - 1;
@@ -24,7 +37,7 @@ Value cumsum(Value x, int64_t dim, std::optional<DType> dtype) {
 LOWER(cumsum, Strides::kContiguous);
 
 Value cumprod(Value x, int64_t dim, std::optional<DType> dtype) {
-  return scan(accumulated(x, dtype), dim, 1, std::multiplies());
+  return scan(accumulated(x, dtype), dim, 1, times);
 }
 LOWER(cumprod, Strides::kContiguous);
 
@@ -50,6 +63,6 @@ LOWER_AS("cummin", running_extreme<minimum, highest>, Strides::kContiguous);
 
 }  // namespace
 
-Value running_sum(Value x, int64_t dim) { return scan(x, dim, 0, std::plus()); }
+Value running_sum(Value x, int64_t dim) { return scan(x, dim, 0, plus); }
 
 }  // namespace lazuli::lower

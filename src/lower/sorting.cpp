@@ -2,6 +2,7 @@
 #include <bit>
 #include <limits>
 
+#include "hlo/sketching.h"
 #include "lower/lowering.h"
 #include "lower/ordering.h"
 #include "lower/reduction.h"
@@ -9,6 +10,24 @@
 namespace lazuli::lower {
 
 using enum Extreme;
+
+namespace {
+
+// Of each row of a matrix, with their positions.
+Values largest_of_rows(Value rows, int64_t count) {
+  if (is_sketching()) {
+    const Dims labels{0, AxisRule::kWhole};
+    const auto redo = [count](Padded& padded) { return largest_of_rows(padded.operands[0], count); };
+    return sketched({rows}, {.operands = {labels}, .results = {labels, labels}, .redo = redo});
+  }
+  const Dims found{rows.size(0), count};
+  return results_of(Builder::current().add({.op = "chlo.top_k",
+                                            .operands = {rows},
+                                            .types = {{DType::kFloat32, found}, {DType::kInt32, found}},
+                                            .attributes = fmt::format("k = {} : i64", count)}));
+}
+
+}  // namespace
 
 Values sorted(Value x, int64_t axis, Extreme first) {
   if (only_real(x).rank() == 0) return {x, constant(int64_t{0}, DType::kInt64)};
@@ -29,18 +48,12 @@ Values top(Value x, int64_t axis, int64_t count, Extreme first) {
   // XLA selects float32 rows without sorting them. It orders by bits, in which a NaN's sign counts.
   const Value moved = move_axis(widen(x), axis, x.rank() - 1);
   const Value keys = select(is_nan(moved), std::numeric_limits<double>::quiet_NaN(), moved);
-  const Value rows = as_planes(first == kMax ? keys : -keys, 1);
-  const Dims found{rows.size(0), count};
-  const Node& node = Builder::current().add({.op = "chlo.top_k",
-                                             .operands = {rows},
-                                             .types = {{DType::kFloat32, found}, {DType::kInt32, found}},
-                                             .attributes = fmt::format("k = {} : i64", count)});
+  const Values found = largest_of_rows(as_planes(first == kMax ? keys : -keys, 1), count);
   const auto restored = [&](Value result, DType dtype) {
     return move_axis(reshape(convert(result, dtype), resized(moved.dims(), x.rank() - 1, count)),
                      x.rank() - 1, axis);
   };
-  const Value values(&node, 0);
-  return {restored(first == kMax ? values : -values, x.dtype()), restored(Value(&node, 1), DType::kInt64)};
+  return {restored(first == kMax ? found[0] : -found[0], x.dtype()), restored(found[1], DType::kInt64)};
 }
 
 Value insertion_points(Value sequence, Value values, Ties ties) {
