@@ -6,7 +6,7 @@ set(standard_headers
 
 # A precompiled header serves only files with the same flags.
 target_precompile_headers(hlo PRIVATE ${standard_headers})
-foreach(layer pjrt tape compile runtime backends_cpu backends_cuda backends_tpu backends)
+foreach(layer pjrt tape buckets compile runtime backends_cpu backends_cuda backends_tpu backends)
   target_precompile_headers(${layer} REUSE_FROM hlo)
 endforeach()
 set_property(SOURCE ${loops} PROPERTY SKIP_PRECOMPILE_HEADERS ON)

@@ -16,7 +16,7 @@ class Barrier final : public Op {
   explicit Barrier(const std::vector<hlo::Type>& types) {
     name = "optimization_barrier";
     role = Role::kBarrier;
-    takes_host_operands = true;
+    takes_host_operands = takes_any_sizes = true;
     Hasher hasher;
     hasher.add(name);
     for (const hlo::Type& type : types) add_type(hasher, type);

@@ -10,6 +10,7 @@
 #include "base/hash.h"
 #include "hlo/sharding.h"
 #include "pjrt/device.h"
+#include "tape/padding.h"
 
 namespace lazuli::tape {
 
@@ -35,8 +36,9 @@ class HostArray {
 // An array's value: pending on a tape, then in buffers, on the host or lost.
 //
 // Reference counts are the liveness analysis. A result that only its tape holds is not an output, and an
-// input that only the tape holds can be donated. Data never point to one another, so freeing never recurses.
-// All fields belong to the device's lock, but a buffer, once it is there, never changes.
+// input that only the tape holds can be donated. Data do not point to those that they come from, so freeing a
+// chain does not recurse. All fields belong to the device's lock, but a buffer, once it is there, never
+// changes.
 struct Datum {
   pjrt::Buffer buffer;
   std::vector<pjrt::Buffer> other_buffers;  // Under SPMD, those of the devices after the first.
@@ -45,6 +47,12 @@ struct Datum {
 
   // How the buffers share the value. Of a pending datum, how they must.
   hlo::ShardingRef sharding;
+
+  // That of the buffers, taken together. A program that wants another gets one of the copies.
+  PaddingRef padding;
+  std::vector<std::shared_ptr<Datum>> copies;
+  // The axes that the user has said will vary.
+  std::vector<Buckets> buckets;
 
   // The number of the execution that makes the buffer; 0 for an upload.
   int64_t execution = 0;

@@ -91,6 +91,14 @@ std::vector<const Record*> needed_records(const Tape& tape, const Slice::Request
   return records;
 }
 
+void count_uses_of_bound(const Tape& tape) {
+  for (const Record& record : tape.records()) {
+    for (const auto& data : {tape.operands(record), tape.results(record)}) {
+      for (const DatumRef& datum : data) datum->uses += datum->uses > 0 ? 1 : 0;
+    }
+  }
+}
+
 void donate_as_in_a_flush(Slice& slice, const Tape& tape, std::span<const TypedDatum> results) {
   std::unordered_map<const Datum*, int64_t> uses;
   for (const Record& record : tape.records()) {
@@ -164,7 +172,7 @@ std::vector<int32_t> Graph::post_order() const {
   return order;
 }
 
-BoundGraph bind(const Tape& tape, int64_t partitions) {
+BoundGraph bind(const Tape& tape, int64_t partitions, std::span<const Tape* const> earlier) {
   BoundGraph bound{.graph = {.partitions = partitions}};
   Graph& graph = bound.graph;
   // Each is one of the tape's own references.
@@ -189,6 +197,7 @@ BoundGraph bind(const Tape& tape, int64_t partitions) {
       results.emplace_back(&result, &record.op->result_types[i++]);
     }
   }
+  for (const Tape* const other : earlier) count_uses_of_bound(*other);
   // Also clears the count.
   const auto is_only_on_tape = [](const DatumRef& datum) {
     return datum.use_count() == std::exchange(datum->uses, 0);
@@ -206,6 +215,7 @@ BoundGraph bind(const Tape& tape, int64_t partitions) {
   for (const DatumRef* const input : inputs) {
     bound.inputs.push_back(input->get());
     donors.push_back(is_only_on_tape(*input) ? input->get() : nullptr);
+    bound.is_free.push_back(donors.back() != nullptr && !donors.back()->is_borrowed);
   }
   choose_donations(graph, donors, outputs);
   return bound;

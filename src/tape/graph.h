@@ -60,10 +60,11 @@ struct BoundGraph {
   Graph graph;
   std::vector<Datum*> inputs;
   std::vector<Datum*> outputs;
+  std::vector<bool> is_free;  // Of each input: whether it may be donated.
 };
 
-// The tape must be pruned.
-BoundGraph bind(const Tape& tape, int64_t partitions = 1);
+// The tape must be pruned. It is bound as it will be once the earlier ones, which are to run first, are gone.
+BoundGraph bind(const Tape& tape, int64_t partitions = 1, std::span<const Tape* const> earlier = {});
 
 // A copy of the part of a tape that some results need.
 struct Slice {

@@ -13,7 +13,7 @@ class Move final : public Op {
   Move(bool goes_to_host, const hlo::Type& type) {
     name = goes_to_host ? "place_to_host" : "place_to_device";
     role = Role::kMove;
-    takes_host_operands = true;
+    takes_host_operands = takes_any_sizes = true;
     operand_types = result_types = {type};
     if (goes_to_host) offloaded_results = {0};
     Hasher hasher;

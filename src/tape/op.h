@@ -27,6 +27,9 @@ class Op {
   virtual std::string qualified_name() const { return "xla::" + name; }
   virtual std::vector<std::string> attributes(std::span<const int64_t> /*scalars*/) const { return {}; }
 
+  // If it draws random numbers and has no operand: the same, with the result as a vector. Otherwise null.
+  virtual std::shared_ptr<const Op> as_flat_draw() const { return nullptr; }
+
   // Whether its results are its first operands, whole and unchanged.
   bool passes_values_on() const { return role == Role::kBarrier || role == Role::kMove; }
 
@@ -43,6 +46,8 @@ class Op {
   std::vector<size_t> offloaded_results;
   // Otherwise operands that lie there are fetched for it.
   bool takes_host_operands = false;
+  // Its results have its operands' shapes, and it may be lowered for operands of any sizes.
+  bool takes_any_sizes = false;
   // If so, the last operand and the last result are effect tokens. See runtime/device.h.
   bool has_effect = false;
 };

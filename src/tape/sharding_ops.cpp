@@ -11,6 +11,8 @@ namespace {
 using hlo::ShardingRef;
 using hlo::Values;
 
+constexpr const char* kConstraint = "custom_sharding";
+
 class ShardingOp final : public Op {
  public:
   ShardingOp(std::string label, std::vector<hlo::Type> from, std::vector<hlo::Type> to, ShardingRef sharding,
@@ -18,6 +20,7 @@ class ShardingOp final : public Op {
       : sharding_(std::move(sharding)), body_(std::move(body)) {
     name = std::move(label);
     role = Role::kSharding;
+    takes_any_sizes = name == kConstraint;
     operand_types = std::move(from);
     result_types = std::move(to);
     Hasher hasher;
@@ -57,7 +60,7 @@ ShardingRef manual_among(const std::vector<hlo::Dims>& groups, const hlo::Dims& 
 
 DatumRef record_constraint(Tape& tape, TypedDatum value, const ShardingRef& sharding) {
   const hlo::Dims dims = value.type.dims;
-  return record(tape, "custom_sharding", std::move(value), dims, sharding,
+  return record(tape, kConstraint, std::move(value), dims, sharding,
                 [sharding](const Values& x) { return Values{constrain(x[0], *sharding)}; });
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "tape/datum.h"
@@ -49,6 +50,14 @@ class Tape {
   // For running a tape record by record. Both leave records without an op behind, which nothing else takes.
   Tape take(size_t first, size_t end);
   void release(size_t index);
+
+  // With another datum of the same value.
+  void replace_operand(const Record& record, size_t position, DatumRef datum) {
+    operands_[record.first_operand + position] = std::move(datum);
+  }
+
+  // Has the last record make this pending datum, which no other record does any longer.
+  void adopt_result(DatumRef datum) { results_.back() = std::move(datum); }
 
   // Gives some records, in order, other ops, which take one scalar where the old ones took none.
   struct Substitute {
