@@ -150,7 +150,10 @@ LAZULI_STRUCT(Executable_Serialize_Args, const PJRT_Executable* executable; cons
               size_t serialized_bytes_size; PJRT_SerializedExecutable* serialized_executable;
               void (*serialized_executable_deleter)(PJRT_SerializedExecutable*));
 LAZULI_STRUCT(Executable_DeserializeAndLoad_Args, PJRT_Client* client; const char* serialized_executable;
-              size_t serialized_executable_size; PJRT_LoadedExecutable* loaded_executable; void* unused[2]);
+              size_t serialized_executable_size; PJRT_LoadedExecutable* loaded_executable;
+              const char* overridden_serialized_compile_options; size_t overridden_serialized_compile_options_size);
+LAZULI_STRUCT(LoadedExecutable_AddressableDevices_Args, PJRT_LoadedExecutable* executable;
+              PJRT_Device* const* addressable_devices; size_t num_addressable_devices);
 LAZULI_STRUCT(Executable_GetCompiledMemoryStats_Args, PJRT_Executable* executable;
               int64_t generated_code_size_in_bytes; int64_t argument_size_in_bytes; int64_t output_size_in_bytes;
               int64_t alias_size_in_bytes; int64_t temp_size_in_bytes; int64_t unused;
@@ -204,7 +207,8 @@ struct PJRT_Api {
   LAZULI_ENTRY(Executable_Serialize);
   LAZULI_ENTRY(LoadedExecutable_Destroy);
   LAZULI_ENTRY(LoadedExecutable_GetExecutable);
-  void* unused_8[3];
+  LAZULI_ENTRY(LoadedExecutable_AddressableDevices);
+  void* unused_8[2];
   LAZULI_ENTRY(LoadedExecutable_Execute);
   LAZULI_ENTRY(Executable_DeserializeAndLoad);
   void* unused_9[1];

@@ -29,6 +29,11 @@ hlo::Dims order_or_natural(const Lowered& lowered, int64_t partitions) {
   return lowered.device_order.empty() ? hlo::range(0, partitions) : lowered.device_order;
 }
 
+pjrt::Options fitted(const Lowered& lowered, pjrt::Options options) {
+  lowered.rewrites->fit_options(options);
+  return options;
+}
+
 Error explain(const Error& error, const tape::Graph& graph, const Program& program) {
   const auto culprit = std::ranges::find_if(
       graph.ops, [&](const auto& op) { return program.culprits.contains(op->fingerprint); });
@@ -66,12 +71,9 @@ void Compiler::spread_over(MeshCompiler mesh) {
 }
 
 std::shared_ptr<const Program> Compiler::find(const Hash& graph_key) {
-  static auto& hits = metrics::counter("CachedCompile");
   const std::scoped_lock lock(mutex_);
   const auto* const cached = cache_.find(with_options(graph_key));
-  if (cached == nullptr) return nullptr;
-  hits.add();
-  return *cached;
+  return cached != nullptr ? *cached : nullptr;
 }
 
 bool Compiler::is_on_disk(const Hash& graph_key) const {
@@ -138,45 +140,71 @@ std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, tape::Grap
   return program;
 }
 
-std::unique_ptr<pjrt::Executable> Compiler::compile(const Lowered& lowered, int64_t partitions,
-                                                    pjrt::Options options) const {
-  lowered.rewrites->fit_options(options);
-  if (partitions == 1) return client_.compile(lowered.text, options);
+pjrt::Partitioning Compiler::partitioning_of(const Lowered& lowered, int64_t partitions) const {
+  if (partitions == 1) return {};
   const bool is_in_order = lowered.device_order.empty() || mesh_.stand_in;
   pjrt::Partitioning partitioning{is_in_order ? mesh_.device_ids
                                               : hlo::pick(mesh_.device_ids, lowered.device_order)};
   for (const auto& sharding : lowered.result_shardings) partitioning.open_results.push_back(!sharding);
-  return (mesh_.stand_in ? *mesh_.stand_in : client_).compile(lowered.text, options, partitioning);
+  return partitioning;
+}
+
+std::unique_ptr<pjrt::Executable> Compiler::compile(const Lowered& lowered, int64_t partitions,
+                                                    const pjrt::Options& options) const {
+  return (partitions > 1 && mesh_.stand_in ? *mesh_.stand_in : client_)
+      .compile(lowered.text, fitted(lowered, options), partitioning_of(lowered, partitions));
 }
 
 std::unique_ptr<pjrt::Executable> Compiler::compile_to_run(const Lowered& lowered, int64_t partitions,
                                                            const pjrt::Options& options) const {
-  if (partitions == 1 || !mesh_.stand_in) return compile(lowered, partitions, options);
+  metrics::counter("UncachedCompile").add();
+  const metrics::Stopwatch stopwatch;
+  auto executable = partitions == 1 || !mesh_.stand_in ? compile(lowered, partitions, options)
+                                                       : compile_own_part(lowered, partitions, options);
+  metrics::metric("CompileTime").add(stopwatch.nanoseconds());
+  return executable;
+}
+
+std::unique_ptr<pjrt::Executable> Compiler::compile_own_part(const Lowered& lowered, int64_t partitions,
+                                                             const pjrt::Options& options) const {
   // The stand-in's code never runs.
   const auto whole =
       compile(lowered, partitions, with_defaults({{"xla_backend_optimization_level", int64_t{0}}}, options));
-  pjrt::Options fitted = options;
-  lowered.rewrites->fit_options(fitted);
   return client_.compile_optimized(
-      mesh_.own_part(whole->optimized_module(), order_or_natural(lowered, partitions)), fitted);
+      mesh_.own_part(whole->optimized_module(), order_or_natural(lowered, partitions)),
+      fitted(lowered, options));
+}
+
+// Ranks that come to one program together compile it once.
+std::unique_ptr<pjrt::Executable> Compiler::load_or_compile(const Lowered& lowered, int64_t partitions,
+                                                            const pjrt::Options& options,
+                                                            const DiskCache& disk, const Hash& key) const {
+  const auto load = [&] {
+    std::unique_ptr<pjrt::Executable> loaded;
+    // One that the plugin refuses is a miss too.
+    if (const auto stored = disk.read(key, lowered.text))
+      error_of([&] {
+        loaded = client_.load(*stored, lowered.text, fitted(lowered, options),
+                              partitioning_of(lowered, partitions));
+      });
+    if (loaded) metrics::counter("PersistentCacheHit").add();
+    return loaded;
+  };
+  if (auto loaded = load()) return loaded;
+  const DiskCache::Claim claim = disk.claim(key);
+  if (auto loaded = load()) return loaded;
+  metrics::counter("PersistentCacheMiss").add();
+  auto executable = compile_to_run(lowered, partitions, options);
+  disk.write(key, lowered.text, *executable);
+  return executable;
 }
 
 void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, const DiskCache* disk,
                      Program& program) const {
-  const metrics::Stopwatch stopwatch;
   Lowered lowered = lower(graph, codegen_);
-  if (disk != nullptr) {
-    // One that the plugin refuses is a miss too.
-    if (const auto stored = disk->read(program.key, lowered.text))
-      error_of([&] { program.executable = client_.load(*stored); });
-    metrics::counter(program.executable ? "PersistentCacheHit" : "PersistentCacheMiss").add();
-  }
-  if (!program.executable) {
-    metrics::counter("UncachedCompile").add();
-    program.executable = compile_to_run(lowered, graph.partitions, options);
-    metrics::metric("CompileTime").add(stopwatch.nanoseconds());
-    if (disk != nullptr) disk->write(program.key, lowered.text, *program.executable);
-  }
+  program.executable = disk != nullptr
+                           ? load_or_compile(lowered, graph.partitions, options, *disk, program.key)
+                           : compile_to_run(lowered, graph.partitions, options);
 
   auto& shardings = lowered.result_shardings;
   if (graph.partitions > 1 && std::ranges::find(shardings, nullptr) != shardings.end()) {

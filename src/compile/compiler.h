@@ -1,6 +1,7 @@
 // Turns graphs into programs, in the background, and remembers the most recently used.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -25,7 +26,7 @@ struct Program {
   Hash family;
   int64_t partitions = 1;
 
-  // The other fields are set, and never change again, when this finishes.
+  // The fields that describe it are set, and never change again, when this finishes.
   Completion compiled;
 
   std::unique_ptr<pjrt::Executable> executable;
@@ -36,6 +37,8 @@ struct Program {
   std::vector<FaultSite> faults;
   hlo::Dims device_order;       // In which the executable takes the devices. Empty for their own.
   int64_t allocated_bytes = 0;  // By each run.
+
+  mutable std::atomic<bool> has_run = false;
 
   // After a failure, the fingerprints of the ops to blame. Empty if none stands out, or memory was short.
   std::unordered_set<Hash, HashOfHash> culprits;
@@ -88,10 +91,16 @@ class Compiler {
 
  private:
   Hash with_options(const Hash& graph_key) const;
+  pjrt::Partitioning partitioning_of(const Lowered& lowered, int64_t partitions) const;
   std::unique_ptr<pjrt::Executable> compile(const Lowered& lowered, int64_t partitions,
-                                            pjrt::Options options) const;
+                                            const pjrt::Options& options) const;
   std::unique_ptr<pjrt::Executable> compile_to_run(const Lowered& lowered, int64_t partitions,
                                                    const pjrt::Options& options) const;
+  std::unique_ptr<pjrt::Executable> compile_own_part(const Lowered& lowered, int64_t partitions,
+                                                     const pjrt::Options& options) const;
+  std::unique_ptr<pjrt::Executable> load_or_compile(const Lowered& lowered, int64_t partitions,
+                                                    const pjrt::Options& options, const DiskCache& disk,
+                                                    const Hash& key) const;
   void build(const tape::Graph& graph, const pjrt::Options& options, const DiskCache* disk,
              Program& program) const;
   std::unordered_set<Hash, HashOfHash> blame(const tape::Graph& graph, const pjrt::Options& options) const;

@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <random>
+#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -36,7 +38,8 @@ std::string first_bytes(const fs::path& path, uintmax_t count) {
 
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-// A partial entry has its writer's name between the key and the suffix, and is locked while that lives.
+// A claim or a partial entry has a word between the key and the suffix, and is locked while its process
+// lives.
 bool is_abandoned(const fs::path& path) {
   if (!path.stem().has_extension()) return false;
   const File file(std::fopen(path.c_str(), "re"), std::fclose);
@@ -65,8 +68,6 @@ Hash machine_of(pjrt::Client& client, const std::string& library, const std::str
       .add(first_bytes(library, kLibraryHeader))
       .add(client.devices().front().kind())
       .add(client.replica_device_ids())
-      // Where ranks are joined, an executable names the device that it is for.
-      .add(client.replica_device_ids().empty() ? 0 : client.devices().front().id())
       .add(processor())
       .add(environment)
       .finish();
@@ -114,6 +115,33 @@ std::optional<std::string> DiskCache::read(const Hash& key, std::string_view sou
   if (!entry.starts_with(header(checksum(key, source, payload)))) return std::nullopt;
   if (!is_read_only_) fs::last_write_time(path, fs::file_time_type::clock::now(), error);
   return payload;
+}
+
+DiskCache::Claim::~Claim() {
+  if (file_ == nullptr) return;
+  std::error_code ignored;
+  fs::remove(path_, ignored);
+  (void)std::fclose(file_);
+}
+
+// A file that is locked, and is removed before it is let go. A process that dies lets go too.
+DiskCache::Claim DiskCache::claim(const Hash& key) const {
+  constexpr std::chrono::minutes kLongestWait(10);
+  constexpr std::chrono::milliseconds kPause(10);
+  const fs::path path = fs::path(path_of(key)).replace_extension(fmt::format("claim{}", kSuffix));
+  std::error_code ignored;
+  if (!is_read_only_) fs::create_directories(folder_, ignored);
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  for (bool is_first = true; !is_read_only_ && std::chrono::steady_clock::now() < deadline;
+       is_first = false) {
+    if (!is_first && has(key)) break;
+    File file(std::fopen(path.c_str(), "ae"), std::fclose);
+    if (!file) break;
+    if (flock(fileno(file.get()), LOCK_EX | LOCK_NB) == 0) return {path, file.release()};
+    if (errno != EWOULDBLOCK) break;
+    std::this_thread::sleep_for(kPause);
+  }
+  return {path, nullptr};
 }
 
 // Under another name first, so that no reader meets half an entry.

@@ -4,11 +4,13 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/hash.h"
 #include "pjrt/client.h"
@@ -17,6 +19,18 @@ namespace lazuli::compile {
 
 class DiskCache {
  public:
+  class Claim {
+   public:
+    Claim(std::filesystem::path path, std::FILE* file) : path_(std::move(path)), file_(file) {}
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim();
+
+   private:
+    std::filesystem::path path_;
+    std::FILE* file_;
+  };
+
   // Null unless XLA_PERSISTENT_CACHE_PATH is set.
   static std::shared_ptr<const DiskCache> from_settings(pjrt::Client& client, const std::string& library,
                                                         const std::string& environment);
@@ -27,6 +41,9 @@ class DiskCache {
   bool has(const Hash& key) const;
   std::optional<std::string> read(const Hash& key, std::string_view source) const;
   void write(const Hash& key, std::string_view source, const pjrt::Executable& executable) const;
+
+  // Waits while another process has claimed the entry, and is compiling it. Others wait for this one in turn.
+  Claim claim(const Hash& key) const;
 
  private:
   std::filesystem::path path_of(const Hash& key) const;

@@ -168,12 +168,14 @@ std::string Client::platform_version() const {
 
 std::unique_ptr<Executable> Client::compile(std::string text, const Options& overrides,
                                             const Partitioning& partitioning) const {
-  const PJRT_Program program = mlir_program(text);
-  // One rank may run such a program alone, and a TPU would wait to launch it on all of its devices.
+  return compile(mlir_program(text), serialize_compile_options(overrides, partitioning, replicas_for(text)));
+}
+
+// One rank may run a program without collectives alone, and a TPU would wait to launch it on all of its
+// devices.
+std::vector<int64_t> Client::replicas_for(std::string_view text) const {
   const bool is_alone = !replica_device_ids_.empty() && !involves_replicas(text);
-  return compile(program, serialize_compile_options(
-                              overrides, partitioning,
-                              is_alone ? std::vector{devices_.front().id()} : replica_device_ids_));
+  return is_alone ? std::vector{devices_.front().id()} : replica_device_ids_;
 }
 
 std::unique_ptr<Executable> Client::compile_optimized(std::string module, const Options& overrides) const {
@@ -188,11 +190,25 @@ std::unique_ptr<Executable> Client::compile(const PJRT_Program& program, const s
   return std::make_unique<Executable>(plugin_, compiled.executable);
 }
 
-std::unique_ptr<Executable> Client::load(std::string_view serialized) const {
-  const auto loaded = LAZULI_PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = handle_.get(),
-                                       .serialized_executable = serialized.data(),
-                                       .serialized_executable_size = serialized.size());
-  return std::make_unique<Executable>(plugin_, loaded.loaded_executable);
+std::unique_ptr<Executable> Client::load(std::string_view serialized, std::string_view text,
+                                         const Options& overrides, const Partitioning& partitioning) const {
+  // Where ranks are joined, an executable names the devices that it is for.
+  const bool is_assigned = !replica_device_ids_.empty();
+  const std::string options =
+      is_assigned ? serialize_compile_options(overrides, partitioning, replicas_for(text)) : "";
+  const auto loaded = LAZULI_PJRT_CALL(
+      plugin_, Executable_DeserializeAndLoad, .client = handle_.get(),
+      .serialized_executable = serialized.data(), .serialized_executable_size = serialized.size(),
+      .overridden_serialized_compile_options = is_assigned ? options.data() : nullptr,
+      .overridden_serialized_compile_options_size = options.size());
+  auto executable = std::make_unique<Executable>(plugin_, loaded.loaded_executable);
+  if (!is_assigned) return executable;
+  const auto found =
+      LAZULI_PJRT_CALL(plugin_, LoadedExecutable_AddressableDevices, .executable = loaded.loaded_executable);
+  require(std::ranges::count(std::span(found.addressable_devices, found.num_addressable_devices),
+                             devices_.front().handle()) > 0,
+          "the PJRT plugin {} cannot move a program to another device", plugin_.path());
+  return executable;
 }
 
 }  // namespace lazuli::pjrt

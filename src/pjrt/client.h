@@ -55,10 +55,12 @@ class Client {
   // each.
   const std::vector<int64_t>& replica_device_ids() const { return replica_device_ids_; }
 
-  // From StableHLO text, and from `Executable::serialize`. Both are safe to call from several threads.
+  // From StableHLO text, and from what `Executable::serialize` made of that text in this or another rank.
+  // Both are safe to call from several threads.
   std::unique_ptr<Executable> compile(std::string text, const Options& overrides,
                                       const Partitioning& partitioning = {}) const;
-  std::unique_ptr<Executable> load(std::string_view serialized) const;
+  std::unique_ptr<Executable> load(std::string_view serialized, std::string_view text,
+                                   const Options& overrides, const Partitioning& partitioning) const;
 
   // From `Executable::optimized_module`, for a partition on each of this client's devices.
   std::unique_ptr<Executable> compile_optimized(std::string module, const Options& overrides) const;
@@ -67,6 +69,7 @@ class Client {
 
  private:
   std::unique_ptr<Executable> compile(const PJRT_Program& program, const std::string& options) const;
+  std::vector<int64_t> replicas_for(std::string_view text) const;
   void join_ranks(const Job& job);
 
   const Plugin& plugin_;

@@ -266,8 +266,9 @@ def launches(rank):
 def test_only_programs_with_collectives_are_for_every_replica(library):
     def run(rank):
         x = torch.tensor([1.0, 2]).to("xla")
-        # In turn, so that the second finds the first one's program in the cache, where it is for another chip.
+        # In turn, so that the second finds the first one's program in the cache, and moves it to its own chip.
         assert xmp.MpSerialExecutor().run(lambda: (x + 1).tolist()) == [2, 3]
+        assert xm.mesh_reduce("compiles", met.counter_value("UncachedCompile") or 0, sum) == 1
         assert (xm.all_reduce("sum", x).tolist(), launches(rank)) == ([2, 4], [1, 2])
 
     attach(V5E, 2, library)

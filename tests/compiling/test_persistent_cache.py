@@ -119,3 +119,22 @@ def test_ranks_share_a_folder(tmp_path):
     code = f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
     settings = {"XLA_PERSISTENT_CACHE_PATH": str(tmp_path / "cache"), "CPU_NUM_DEVICES": "2"}
     assert [int(run_python(code, **settings).stdout) > 0 for _ in range(2)] == [True, False]
+
+
+def test_ranks_that_come_to_a_program_together_compile_it_once(tmp_path):
+    code = """
+        import torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.debug.metrics as met
+        def job(rank):
+            x = torch.full((9,), rank + 0.5).to("xla")
+            for _ in range(60):
+                x = x.sin().cumsum(0)
+            xm.rendezvous("ready")
+            torch_xla.sync(wait=True)
+            for name in "UncachedCompile", "PersistentCacheHit":
+                xm.master_print(xm.mesh_reduce(name, met.counter_value(name) or 0, sum))
+        torch_xla.launch(job, start_method="fork")
+    """
+    done = run_python(
+        code, XLA_PERSISTENT_CACHE_PATH=str(tmp_path), CPU_NUM_DEVICES="2", LAZULI_COMPILE="always"
+    )
+    assert done.stdout.split() == ["1", "1"] and len(list(tmp_path.iterdir())) == 1
