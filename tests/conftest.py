@@ -5,6 +5,8 @@ import zlib
 import plugin_under_test
 
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="2", LAZULI_FALLBACK="silent", LAZULI_COMPILE="always")
+# Or what a test compiled would depend on the shapes in the tests before it.
+os.environ.update(LAZULI_BUCKETS="never")
 os.environ.update(plugin_under_test.settings(device_count=2))
 
 import pytest
@@ -32,9 +34,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="replay new graphs, as is the default for users, and leave out the tests that are marked `compiled`",
     )
+    parser.addoption(
+        "--pad",
+        action="store_true",
+        help="pad every size of every graph, and fail a test in which that is refused",
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("pad"):
+        os.environ["LAZULI_BUCKETS"] = "always"
     if config.getoption("replay"):
         os.environ["LAZULI_COMPILE"] = "auto"
 
@@ -70,10 +79,11 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(pytestconfig):
     """Each test starts seeded, with zeroed metrics, and inherits no pending work or fault."""
     torch.manual_seed(0)
     met.clear_all()
     yield
     with contextlib.suppress(RuntimeError, IndexError):
         torch_xla.sync(wait=True)
+    assert not (pytestconfig.getoption("pad") and met.counter_value("PaddingRefused"))

@@ -69,6 +69,16 @@ Values LoweredOp::lower(const Values& operands, const Values& scalars) const {
   return collect(run(operands, scalars));
 }
 
+tape::OpRef LoweredOp::as_flat_draw() const {
+  if (seeds.empty() || !operand_types.empty() || lowering->strides != lower::Strides::kElementwise)
+    return nullptr;
+  auto flat = std::make_shared<LoweredOp>(*this);
+  std::get<hlo::Type>(flat->inputs.front().attribute).dims =
+      flat->result_types.front().dims = {result_types.front().numel()};
+  flat->fingerprint = Hasher().add(fingerprint).add("flat").finish();
+  return flat;
+}
+
 DType LoweredOp::computing_dtype() const {
   return lowering->promote == lower::Promote::kExactly ? common_dtype.value() : widened(common_dtype.value());
 }

@@ -38,6 +38,8 @@ class LoweredOp final : public tape::Op {
 
   hlo::Values lower(const hlo::Values& operands, const hlo::Values& scalars) const override;
 
+  tape::OpRef as_flat_draw() const override;
+
   std::string qualified_name() const override { return full_name; }
   std::vector<std::string> attributes(std::span<const int64_t> scalars) const override;
 

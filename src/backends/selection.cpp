@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backends/cpu/platform.h"
+#include "backends/cpu/replay.h"
 #include "backends/cpu/work_arounds.h"
 #include "backends/cuda/backend.h"
 #include "backends/tpu/backend.h"
@@ -37,8 +38,10 @@ std::unique_ptr<runtime::Backend> backend_of_plugin(const Platform& platform, pj
   // With this attribute, a plugin that wraps the CPU's under another name says so.
   const bool compiles_on_cpu =
       says(platform, "platform_name", "cpu") || says(platform, "lazuli_compiler", "cpu");
-  if (!compiles_on_cpu) return backend;
-  return cpu::with_work_arounds(std::move(backend), says(platform, "lazuli_host_memory", "pinned_host"));
+  if (compiles_on_cpu)
+    backend = cpu::with_work_arounds(std::move(backend), says(platform, "lazuli_host_memory", "pinned_host"));
+  backend->replay = cpu::replay_on_host;
+  return backend;
 }
 
 }  // namespace

@@ -41,6 +41,11 @@ std::vector<Setting> make_table() {
 
       {"LAZULI_COMPILE", kCompiling, Choice{{"auto", "always"}},
        "With `always`, no graph is [replayed](steps.md#when-a-graph-compiles)."},
+      {"LAZULI_BUCKETS", kCompiling, Choice{{"auto", "never", "always"}},
+       "Whether sizes that vary are [padded to buckets](shapes.md). With `always` every size is, to test "
+       "that."},
+      {"LAZULI_BACKGROUND_COMPILE", kCompiling, kOn,
+       "Whether a step goes on [in another way](steps.md#compiling-in-the-background) while it is compiled."},
       {"LAZULI_AUTO_SYNC", kCompiling, kOn,
        "Whether optimizers and backward passes end the steps of a loop that has no marker."},
       {"LAZULI_KERNELS", kCompiling, kOn,

@@ -1,6 +1,7 @@
 // Devices, step markers and the compiler.
 #include "runtime/runtime.h"
 
+#include <ATen/Context.h>
 #include <pybind11/stl.h>
 
 #include <functional>
@@ -51,6 +52,7 @@ std::tuple<int64_t, int64_t, int64_t> memory_use(int64_t index) {
 }  // namespace
 
 void bind_runtime(py::module_& module) {
+  runtime::Device::must_repeat = [] { return at::globalContext().deterministicAlgorithms(); };
   module.def("started_device_type", []() -> std::optional<std::string> {
     if (const Runtime* runtime = Runtime::if_started()) return runtime->platform().device_type;
     return std::nullopt;

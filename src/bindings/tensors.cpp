@@ -49,6 +49,28 @@ py::object call_behind_barrier(const std::vector<at::Tensor>& tensors, const py:
   return function();
 }
 
+// The mark goes on the storage's value. Of a view, only a dimension that spans one of that value's is marked.
+void mark_varying(const at::Tensor& tensor, int64_t dim, std::vector<int64_t> sizes, int64_t largest) {
+  runtime::DeviceCell& cell = aten::cell_of(tensor);
+  runtime::Device::Recording recording(cell.device());
+  const tape::Cell::Contents& contents = cell.contents(recording);
+  for (int64_t axis = 0; contents.datum && axis < contents.layout->type.rank(); ++axis) {
+    if (contents.layout->type.dims[axis] != tensor.size(dim) ||
+        contents.layout->strides[axis] != tensor.stride(dim))
+      continue;
+    std::erase_if(contents.datum->buckets, [&](const tape::Buckets& old) { return old.axis == axis; });
+    contents.datum->buckets.push_back({axis, std::move(sizes), largest});
+    return;
+  }
+}
+
+bool is_varying(const at::Tensor& tensor) {
+  runtime::DeviceCell& cell = aten::cell_of(tensor);
+  runtime::Device::Recording recording(cell.device());
+  const tape::DatumRef& datum = cell.contents(recording).datum;
+  return datum && (datum->padding || !datum->buckets.empty());
+}
+
 int exchange_thread_device(c10::DeviceIndex index) {
   return c10::impl::getDeviceGuardImpl(c10::kXLA)->exchangeDevice({c10::kXLA, index}).index();
 }
@@ -62,6 +84,8 @@ void bind_tensors(py::module_& module) {
   module.def("exchange_thread_device", exchange_thread_device);
   module.def("optimization_barrier", optimization_barrier);
   module.def("call_behind_barrier", call_behind_barrier);
+  module.def("mark_varying", mark_varying);
+  module.def("is_varying", is_varying);
   module.def("has_cell", [](const at::Tensor& tensor) { return aten::has_cell(tensor); });
   module.def("resize_storage", [](py::handle storage, int64_t bytes) {
     aten::resize_storage(torch::createStorage(storage.ptr()), bytes);

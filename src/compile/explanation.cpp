@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 #include <ranges>
+#include <set>
 #include <tuple>
 
 namespace lazuli::compile {
@@ -15,6 +16,7 @@ constexpr size_t kGraphsRemembered = 64;
 constexpr size_t kTooManyCompiles = 12;
 constexpr int64_t kLaunchesWatched = 100;
 
+using tape::diagnostics::Topic;
 using Difference = std::optional<std::string>;
 
 template <typename T>
@@ -75,6 +77,33 @@ Difference compare_records(const tape::Graph& before, const tape::Graph& now) {
   return changed("the number of operators", before.ops.size(), now.ops.size());
 }
 
+// Each pair of a size and its bucket once, where it first occurs.
+std::string describe_buckets(const tape::Graph& graph, const tape::Graph& padded) {
+  constexpr size_t kMostNamed = 3;
+  std::set<std::pair<int64_t, int64_t>> seen;
+  std::vector<std::string> sizes;
+  const auto describe = [&](const hlo::Type& real, const hlo::Type& roomy, const auto& name) {
+    for (int64_t i = 0; i < real.rank() && sizes.size() < kMostNamed; ++i) {
+      if (real.dims[i] != roomy.dims[i] && seen.emplace(real.dims[i], roomy.dims[i]).second) {
+        sizes.push_back(fmt::format("dimension {} of {} ({} {}) varies, and is padded from {} to {}", i,
+                                    name(), real.dtype, real.dims, real.dims[i], roomy.dims[i]));
+      }
+    }
+  };
+  for (size_t i = 0; i < graph.inputs.size(); ++i)
+    describe(graph.inputs[i].type, padded.inputs[i].type, [&] { return fmt::format("input {}", i); });
+  for (size_t i = 0; i < graph.ops.size() && sizes.empty(); ++i) {
+    describe(graph.ops[i]->result_types[0], padded.ops[i]->result_types[0],
+             [&] { return "the result of " + operator_at(graph, i); });
+  }
+  if (sizes.empty()) sizes.emplace_back("what varies fills its bucket, or is a number");
+  return fmt::format("\n  one program serves the whole bucket: {}", fmt::join(sizes, "; "));
+}
+
+void explain_if_asked(const auto& text) {
+  if (tape::diagnostics::explains()) tape::diagnostics::post(Topic::kExplanation, text());
+}
+
 auto likeness(const tape::Graph& first, const tape::Graph& second) {
   const auto common = [&](auto property) {
     return std::ranges::mismatch(first.ops, second.ops, {}, property, property).in1 - first.ops.begin();
@@ -105,10 +134,42 @@ std::string first_difference(const tape::Graph& before, const tape::Graph& now) 
   return "nothing: the compile options have changed, or XLA_COMPILATION_CACHE_SIZE is too small";
 }
 
-void Explainer::note_compile(const tape::Graph& graph, int64_t launch) {
-  using tape::diagnostics::Topic;
+void Explainer::note_part(const tape::Graph& graph) {
+  explain_if_asked([&] {
+    return fmt::format("compiling {} operators from {} on, apart from the rest of their graph",
+                       graph.ops.size(), graph.ops.front()->qualified_name());
+  });
+}
+
+void Explainer::note_replay(const tape::Graph& graph) {
+  explain_if_asked([&] {
+    return fmt::format("replaying a small graph of {} operators on the host, which spares a compile",
+                       graph.ops.size());
+  });
+}
+
+void Explainer::note_true_shapes(const tape::Graph& graph, std::span<const size_t> ops) {
+  explain_if_asked([&] {
+    return fmt::format("{} cannot be padded{}, and so keeps its true shape and compiles for each size",
+                       operator_at(graph, ops.front()),
+                       ops.size() > 1 ? fmt::format(", like {} more", ops.size() - 1) : "");
+  });
+}
+
+void Explainer::note_refusal(const Error& error) {
+  explain_if_asked([&] { return fmt::format("a graph keeps its true shapes, because {}", error.what()); });
+}
+
+void Explainer::note_compile(const tape::Graph& graph, int64_t launch, const tape::Graph* padded) {
   if (tape::diagnostics::explains()) {
-    tape::diagnostics::post(Topic::kExplanation, explain(graph));
+    const bool is_ahead =
+        padded != nullptr && std::ranges::count(compiled_, graph.key(), &tape::Graph::key) > 0;
+    tape::diagnostics::post(Topic::kExplanation,
+                            (is_ahead ? fmt::format("compiling an earlier graph of {} operators again, for "
+                                                    "the other sizes that it will come with",
+                                                    graph.ops.size())
+                                      : explain(graph)) +
+                                (padded != nullptr ? describe_buckets(graph, *padded) : ""));
     compiled_.push_back(graph);
     if (compiled_.size() > kGraphsRemembered) compiled_.pop_front();
     return;

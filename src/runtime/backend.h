@@ -15,15 +15,14 @@ class Backend : public compile::Codegen {
   // Once, before the first program.
   virtual void start(const pjrt::Plugin& /*plugin*/, const std::string& /*library*/) {}
 
-  // Whether a graph that has no program yet can run record by record.
-  virtual bool can_replay() const { return false; }
+  // Runs a record on the host, and may be null. The operands are ready, unpadded and in the host's memory. It
+  // gives the results their host arrays, and may overwrite an operand that only the record holds; or else it
+  // changes nothing, and returns false.
+  bool (*replay)(const tape::Tape& tape, const tape::Record& record, pjrt::Device& device) = nullptr;
 
-  // The operands are ready. It gives the results their host arrays, and may overwrite an operand that only
-  // the record holds; or else it changes nothing, and returns false. It runs under the device's lock.
-  virtual bool replay(const tape::Tape& /*tape*/, const tape::Record& /*record*/,
-                      pjrt::Device& /*device*/) const {
-    return false;
-  }
+  // About how many it does in the time that it moves one byte. Padding costs little while a step is below
+  // that.
+  virtual double flops_per_byte() const { return 200; }
 
   // Whether its collectives reach other processes without the plugin's help.
   virtual bool has_transport() const { return false; }

@@ -9,6 +9,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "base/timeline.h"
+#include "runtime/conditions.h"
 #include "runtime/remote_shards.h"
 #include "tape/dry_run.h"
 #include "tape/placeholder_error.h"
@@ -23,6 +24,9 @@ namespace {
 constexpr size_t kMaxRecords = size_t{12} * 10080;
 constexpr int64_t kMaxUploadedBytes = int64_t{256} << 20;
 
+// A batch waits on the host for its padding. A weight that only has its dtype and rank should not.
+constexpr int64_t kMostBytesHeld = int64_t{16} << 20;
+
 thread_local std::optional<std::string> why_not_flush;
 
 void refuse_in_forked_child() {
@@ -32,6 +36,21 @@ void refuse_in_forked_child() {
 }
 
 bool may_flush_unasked() { return !Device::in_step && !why_not_flush && tape::Trace::current() == nullptr; }
+
+Latitude latitude_for(Cause cause, const Backend& backend) {
+  using enum Latitude::Buckets;
+  const bool is_free = settings::choice("LAZULI_COMPILE") == "auto";
+  const std::string_view buckets = settings::choice("LAZULI_BUCKETS");
+  return {
+      .target = backend.target(),
+      .is_for_read = cause == Cause::kRead,
+      .may_replay = is_free && !Device::in_step && cause != Cause::kAskedForProgram && buckets != "always",
+      .may_compile_in_background = is_free && settings::flag("LAZULI_BACKGROUND_COMPILE") &&
+                                   (Device::must_repeat == nullptr || !Device::must_repeat()),
+      .buckets = buckets == "auto"     ? kWhenSizesVary
+                 : buckets == "always" ? kAlways
+                                       : kNever};
+}
 
 void explain_flush(Cause cause, size_t records) {
   std::string why;
@@ -134,11 +153,13 @@ void Device::spread_over(Fleet fleet, Lockstep* lockstep) {
 
 tape::DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& type) {
   auto held = lock();
-  const bool is_too_much = uploaded_bytes_ > kMaxUploadedBytes, is_spread = queue_.fleet().size > 1;
+  const bool is_too_much = uploaded_bytes_ > kMaxUploadedBytes;
+  const bool waits =
+      queue_.fleet().size > 1 || (std::ssize(data) <= kMostBytesHeld && queue_.expects_to_pad(type));
   if (!tape_.empty()) uploaded_bytes_ += std::ssize(data);
   held.unlock();
   if (is_too_much && may_flush_unasked()) flush(Cause::kLimit);
-  if (is_spread) return std::make_shared<tape::Datum>(tape::Datum{.host = hold_on_host(hardware_, data)});
+  if (waits) return std::make_shared<tape::Datum>(tape::Datum{.host = hold_on_host(hardware_, data)});
   return std::make_shared<tape::Datum>(runtime::upload(hardware_, data.data(), type));
 }
 
@@ -171,10 +192,17 @@ Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
     flush();
     return std::make_shared<const std::complex<double>>();  // The widest dtype.
   }
+  if (const tape::DatumRef condition = type.bytes() == 1 ? work_out_apart({datum, type}) : nullptr) {
+    const Rows rows = condition->host->rows();
+    held.lock();
+    if (recipe) known_conditions_.insert(*recipe, *static_cast<const std::byte*>(rows.get()));
+    return std::make_shared<const std::byte>(*static_cast<const std::byte*>(rows.get()));
+  }
   compute(datum);
   held.lock();
   const std::shared_ptr<const tape::HostArray> host = datum->host;
   const hlo::ShardingRef sharding = datum->sharding;
+  const hlo::Type stored = padded_type(type, datum->padding);
   held.unlock();
   Rows rows = counted_download(type.bytes(), [&] {
     if (host) return host->rows();
@@ -183,9 +211,10 @@ Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
             "a manually sharded tensor has a different value on each device; read its local shards, or call "
             "disable_manual_sharding");
     return join_shards(
-        with_remote_shards(download_each(*datum), *datum, type, queue_.fleet(), queue_.lockstep()), type,
+        with_remote_shards(download_each(*datum), *datum, stored, queue_.fleet(), queue_.lockstep()), stored,
         *sharding);
   });
+  rows = repadded(std::move(rows), type, datum->padding, nullptr);
   held.lock();
   if (recipe) known_conditions_.insert(*recipe, *static_cast<const std::byte*>(rows.get()));
   return rows;
@@ -193,23 +222,52 @@ Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
 
 std::pair<std::vector<Rows>, hlo::ShardingRef> Device::download_shards(const tape::DatumRef& datum,
                                                                        const hlo::Type& type) {
-  compute(datum);
-  auto held = lock();
-  place(*datum, type, queue_.fleet());
-  const hlo::ShardingRef sharding = datum->sharding;
-  held.unlock();
-  return {counted_download(type.bytes(), [&] { return download_each(*datum); }), sharding};
+  const tape::Datum& plain = place_unpadded(datum, type);
+  return {counted_download(type.bytes(), [&] { return download_each(plain); }), plain.sharding};
 }
 
 Rows Device::pin(const tape::DatumRef& datum, const hlo::Type& type) {
-  compute(datum);
-  auto held = lock();
-  place(*datum, type, queue_.fleet());
-  held.unlock();
-  const auto ready = datum->buffer.ready();
+  const pjrt::Buffer& buffer = place_unpadded(datum, type).buffer;
+  const auto ready = buffer.ready();
   ready->wait();
   if (const auto& error = ready->error()) throw Error(*error);
-  return datum->buffer.pin();
+  return buffer.pin();
+}
+
+const tape::Datum& Device::place_unpadded(const tape::DatumRef& datum, const hlo::Type& type) {
+  compute(datum);
+  auto held = lock();
+  tape::Datum* plain = with_padding(*datum, nullptr);
+  if (plain == nullptr) {
+    held.unlock();
+    const Rows rows = download(datum, type);
+    held.lock();
+    plain = &keep_copy(*datum, copy_on_host(hardware_, *datum, rows, type, nullptr));
+  }
+  place(*plain, type, queue_.fleet());
+  return *plain;
+}
+
+// Null unless that can be done. See conditions.h.
+tape::DatumRef Device::work_out_apart(const tape::TypedDatum& condition) {
+  if (backend_.replay == nullptr || why_not_flush || tape::Trace::current() != nullptr ||
+      tape::DryRun::current() != nullptr || settings::choice("LAZULI_COMPILE") != "auto")
+    return nullptr;
+  auto held = lock();
+  // Another rank may be waiting for a collective that is on the tape.
+  const bool must_flush = queue_.fleet().spans_processes() || (effect_token_ && effect_token_->pending());
+  if (!condition.datum->pending() || must_flush) return nullptr;
+  const std::optional<tape::Slice> slice = condition_apart(tape_, condition);
+  held.unlock();
+  if (!slice) return nullptr;
+  std::vector<tape::DatumRef> inputs;
+  for (size_t i = 0; i < slice->inputs.size(); ++i) {
+    const hlo::Type& type = slice->graph.inputs[i].type;
+    inputs.push_back(copy_on_host(hardware_, {}, download(slice->inputs[i], type), type, nullptr));
+  }
+  tape::DatumRef result = replay_apart(*slice, inputs, backend_, hardware_);
+  if (result) metrics::counter("ReplayedCondition").add();
+  return result;
 }
 
 bool Device::has_pending_effects() {
@@ -241,9 +299,7 @@ void Device::end_unmarked_step() {
 void Device::flush(Cause cause) {
   has_unmarked_step_ended = false;
   tape::diagnostics::read_settings();
-  const hlo::Target target = backend_.target();
-  const bool may_replay = settings::choice("LAZULI_COMPILE") == "auto" && backend_.can_replay() && !in_step &&
-                          cause != Cause::kAskedForProgram;
+  const Latitude latitude = latitude_for(cause, backend_);
   auto held = lock();
   queue_.launched.reset();
   tape_.prune();
@@ -261,9 +317,9 @@ void Device::flush(Cause cause) {
     began = timeline::start();
     tape::Tape runnable = tape_.take_runnable();
     if (tape::diagnostics::explains()) explain_flush(cause, runnable.records().size());
-    queue_.add(std::move(runnable), target, may_replay);
+    queue_.add(std::move(runnable), latitude);
   }
-  for (tape::Tape& piece : conditions) queue_.add(std::move(piece), target, may_replay);
+  for (tape::Tape& piece : conditions) queue_.add(std::move(piece), latitude);
   records_at_last_check_ = tape_.records().size();
   uploaded_bytes_ = 0;
   while (const auto obstacle = queue_.advance()) {

@@ -115,6 +115,8 @@ class Device {
   // Any flush on this thread clears it.
   static inline thread_local bool has_unmarked_step_ended = false;
   static inline std::atomic<bool> is_eager = false;
+  // Whether the user wants a run to repeat bit for bit, and so nothing to depend on the clock.
+  static inline bool (*must_repeat)() = nullptr;
   // Called without the lock, before the failure is raised.
   static inline void (*undo_listener)(const Undone&) = nullptr;
 
@@ -123,6 +125,8 @@ class Device {
   void flush_unasked();
   void end_unmarked_step();
   void compute(const tape::DatumRef& datum);
+  const tape::Datum& place_unpadded(const tape::DatumRef& datum, const hlo::Type& type);
+  tape::DatumRef work_out_apart(const tape::TypedDatum& condition);
   void settle_through(std::unique_lock<std::mutex>& held, int64_t execution);
 
   const int index_;

@@ -14,6 +14,7 @@ struct Fleet {
   std::vector<pjrt::Device*> own;
   int64_t first = 0;  // The number of the first of those.
   int64_t size = 1;
+  bool shares_host_memory = false;
 
   int64_t own_count() const { return std::ssize(own); }
   int64_t process_of(int64_t device) const { return device / own_count(); }

@@ -1,6 +1,7 @@
 #include "runtime/queue.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/attempt.h"
@@ -10,8 +11,10 @@
 #include "base/timeline.h"
 #include "compile/inspection.h"
 #include "hlo/scalars.h"
+#include "runtime/graph_traits.h"
 #include "runtime/launch_terms.h"
 #include "runtime/memory_blame.h"
+#include "tape/access.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -32,10 +35,6 @@ std::shared_ptr<const Completion> no_wait() {
   auto completion = std::make_shared<Completion>();
   completion->finish();
   return completion;
-}
-
-bool needs_compiler(const tape::Op& op) {
-  return op.role == tape::Op::Role::kCollective || op.role == tape::Op::Role::kCall;
 }
 
 // The C library maps such an array afresh, on top of all the smaller ones that it keeps after they are freed.
@@ -70,6 +69,15 @@ pjrt::Buffer upload_scalars(pjrt::Device& device, std::span<const int64_t> words
   return device.upload(std::as_bytes(std::span(rows)), PJRT_Buffer_Type_U32, hlo::Dims{std::ssize(rows)});
 }
 
+void count_launch(const compile::Program& program, const buckets::PaddedGraph* padded) {
+  static auto& hits = metrics::counter("CachedCompile");
+  if (program.has_run.exchange(true)) hits.add();
+  if (padded == nullptr) return;
+  metrics::counter("PaddedLaunch").add();
+  metrics::metric("PaddedFlops").add(padded->flops);
+  metrics::metric("UnpaddedFlops").add(padded->true_flops);
+}
+
 void save_graph(const tape::Graph& graph, std::span<const int64_t> scalars,
                 const compile::Compiler& compiler) {
   tape::diagnostics::post(tape::diagnostics::Topic::kGraph,
@@ -86,11 +94,11 @@ void Queue::spread_over(Fleet fleet, Lockstep* lockstep) {
   lockstep_ = lockstep;
 }
 
-void Queue::add(tape::Tape tape, const hlo::Target& target, bool may_replay) {
+void Queue::add(tape::Tape tape, const Latitude& latitude) {
   ++flushes_;
   for (tape::Tape& piece : std::move(tape).split()) {
     moving_views_.generalize(piece);
-    jobs_.push_back({std::move(piece), target, may_replay, flushes_});
+    jobs_.push_back({std::move(piece), latitude, flushes_});
   }
 }
 
@@ -104,16 +112,20 @@ std::shared_ptr<const Completion> Queue::advance() {
         continue;
       }
       plan(job);
+      continue;
     }
     retire_finished();
     if (job.next_to_replay) {
       if (!in_flight_.empty()) return in_flight_.front().awaited();
-      if (!replay(job)) return no_wait();
+      if (auto obstacle = replay(job)) return obstacle;
       jobs_.pop_front();
       continue;
     }
     const Completion& compiled = job.program->compiled;
-    if (!compiled.done()) return {job.program, &compiled};
+    if (!compiled.done()) {
+      if (!std::exchange(job.has_looked_ahead, true)) look_ahead();
+      return {job.program, &compiled};
+    }
     if (lockstep_ != nullptr && !job.agreed_scalars) {
       if (auto obstacle = agree_on(job)) return obstacle;
       continue;
@@ -124,6 +136,7 @@ std::shared_ptr<const Completion> Queue::advance() {
     }
     if (in_flight_.size() >= most_in_flight(*job.program)) return in_flight_.front().awaited();
     try {
+      if (auto obstacle = restage(job)) return obstacle;
       launch(job);
       jobs_.pop_front();
     } catch (const Error& error) {
@@ -139,56 +152,133 @@ void Queue::plan(Job& job) {
   job.bound = bind(job.tape, fleet_.size);
   job.agreed_scalars.reset();
   tape::Graph& graph = job.bound.graph;
-  graph.target = job.target;
-  const Hash key = graph.key();
-  job.program = compiler_.find(key);
-  if (std::exchange(job.is_new, false)) {
-    ++graphs_;
-    if (tape::diagnostics::saves_graphs()) save_graph(graph, job.tape.scalars(), compiler_);
-    const bool updates_state =
-        std::ranges::any_of(graph.inputs, [](const auto& input) { return input.donation >= 0; });
-    const auto verdict = recurrence_.note(
-        {key, job.program ? job.program->family : graph.family(), job.flush, graph.ops.size()},
-        updates_state);
-    if (!job.program && !compiler_.is_on_disk(key)) {
-      if (job.may_replay && is_worth_replaying(graph, verdict)) {
-        replays.add();
-        job.next_to_replay = 0;
-        return;
-      }
-      explainer_.note_compile(graph, graphs_);
-    }
-  } else if (!job.program && tape::diagnostics::explains()) {
-    tape::diagnostics::post(
-        tape::diagnostics::Topic::kExplanation,
-        fmt::format("compiling {} operators from {} on, apart from the rest of their graph", graph.ops.size(),
-                    graph.ops.front()->qualified_name()));
-  }
-  if (!job.program) job.program = compiler_.start(key, graph);
+  graph.target = job.latitude.target;
+  job.key = graph.key();
+  const bool is_new = std::exchange(job.is_new, false);
+  Way way = chooser_.choose({job.tape, job.bound, job.key, job.latitude, job.flush, is_new});
+  if (!way.cuts.empty()) return cut_up(way.cuts);
+  if (is_new && tape::diagnostics::saves_graphs()) save_graph(graph, job.tape.scalars(), compiler_);
+  job.program = std::move(way.program);
+  job.padded = std::move(way.padded);
+  if (job.program) return;
+  replays.add();
+  job.next_to_replay = 0;
 }
 
-bool Queue::is_worth_replaying(const tape::Graph& graph, const Recurrence::Verdict& verdict) const {
-  const auto bars_replay = [&](const tape::OpRef& op) {
-    // XLA may never make a huge intermediate, and refuses cleanly if it must.
-    const auto is_huge = [&](const hlo::Type& type) { return type.bytes() > compiler_.memory_limit() / 8; };
-    // A graph is cut around these only to spare a compile for every shape.
-    return (needs_compiler(*op) && !verdict.changes_shape) || op->role == tape::Op::Role::kSharding ||
-           std::ranges::any_of(op->result_types, is_huge);
+// Replaces the first job by these ops of it, and the runs between them.
+void Queue::cut_up(std::span<const size_t> ops) {
+  Job whole = std::move(jobs_.front());
+  jobs_.pop_front();
+  size_t end = whole.tape.records().size();
+  const auto take_from = [&](size_t first) {
+    if (first < end) jobs_.push_front({whole.tape.take(first, end), whole.latitude, whole.flush});
+    end = first;
   };
-  // Processes that differed in what they replay would differ in the bits of their replicated values.
-  return !verdict.recurs && !fleet_.spans_processes() && std::ranges::none_of(graph.ops, bars_replay) &&
-         std::ranges::none_of(graph.inputs, hlo::is_split, &tape::Graph::Input::sharding);
+  for (const size_t op : std::views::reverse(ops)) {
+    take_from(op + 1);
+    take_from(op);
+  }
+  take_from(0);
 }
 
-// Returns whether the job is done. What the back end declines becomes a job of its own, ahead of the rest.
-bool Queue::replay(Job& job) {
+// Has the next jobs compiled while the first is. Under SPMD a graph depends on how the one before shards its
+// results.
+void Queue::look_ahead() {
+  constexpr size_t kMostJobs = 4;
+  std::vector<const tape::Tape*> earlier{&jobs_.front().tape};
+  for (Job& job : jobs_ | std::views::drop(1) | std::views::take(fleet_.size == 1 ? kMostJobs : 0)) {
+    if (!job.is_new || (job.latitude.may_replay && backend_.shares_host_memory())) return;
+    tape::Graph graph = tape::bind(job.tape, 1, earlier).graph;
+    graph.target = job.latitude.target;
+    chooser_.prepare(graph);
+    earlier.push_back(&job.tape);
+  }
+}
+
+// Gives the record copies of the operands that the host cannot read as they lie. Returns what to wait for
+// first.
+std::shared_ptr<const Completion> Queue::fetch_operands(Job& job, const tape::Record& record) {
+  const auto operands = job.tape.operands(record);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const tape::Datum& operand = *operands[i];
+    if (!operand.buffer || (!operand.padding && fleet_.shares_host_memory)) continue;
+    tape::DatumRef& copy = job.fetched[operands[i]];
+    if (!copy) {
+      if (auto obstacle = job.downloads.start(operand)) return obstacle;
+      const hlo::Type& type = record.op->operand_types[i];
+      const auto error = error_of([&] {
+        const Rows rows = repadded(job.downloads.take(operand, type), type, operand.padding, nullptr);
+        copy = copy_on_host(*fleet_.own.front(), operand, rows, type, nullptr);
+      });
+      if (error)
+        copy = std::make_shared<tape::Datum>(tape::Datum{.loss = std::make_shared<const Error>(*error)});
+    }
+    job.tape.replace_operand(record, i, copy);
+  }
+  return nullptr;
+}
+
+// Makes jobs, ahead of the rest, of some records that a replay has declined. The host would round random
+// numbers otherwise than the device, so there one program draws a vector that is long enough, and the host
+// shapes it.
+void Queue::hand_to_compiler(Job& job, size_t first, size_t end) {
+  static const hlo::Dims kLengthsOfDraws{1 << 16, 1 << 20};
+  Job alone{.tape = job.tape.take(first, end), .latitude = job.latitude, .flush = job.flush, .is_new = false};
+  alone.latitude.may_replay = false;
+  const tape::Record& record = alone.tape.records().front();
+  const hlo::Type type = record.op->result_types.front();
+  const bool may_share = end == first + 1 && job.latitude.buckets != Latitude::Buckets::kNever &&
+                         type.numel() > 1 && type.numel() <= kLengthsOfDraws.back();
+  if (const tape::OpRef flat = may_share ? record.op->as_flat_draw() : nullptr) {
+    tape::Tape drawing, shaping;
+    tape::DatumRef drawn = drawing.append(flat, {}, alone.tape.scalars(record)).front();
+    drawn->buckets = {{0, kLengthsOfDraws}};
+    const tape::Layout vector = tape::Layout::row_major(flat->result_types.front()),
+                       shaped = tape::Layout::row_major(type);
+    shaping.append(tape::Access::get(tape::Access::Kind::kRead, &vector, shaped.view()), {&drawn, 1});
+    shaping.adopt_result(alone.tape.results(record).front());
+    jobs_.push_front(
+        {.tape = std::move(shaping), .latitude = job.latitude, .is_new = false, .next_to_replay = 0});
+    alone.tape = std::move(drawing);
+  }
+  jobs_.push_front(std::move(alone));
+}
+
+// Sees to it that each input has the padding that the program wants, or a copy that has. Returns what to wait
+// for first.
+std::shared_ptr<const Completion> Queue::restage(Job& job) {
+  const auto wanted = [&](size_t i) { return job.padded ? job.padded->inputs[i] : nullptr; };
+  std::vector<size_t> misfits;
+  std::shared_ptr<const Completion> obstacle;
+  for (size_t i = 0; i < job.bound.inputs.size(); ++i) {
+    tape::Datum& input = *job.bound.inputs[i];
+    if ((!job.padded && !input.padding) || with_padding(input, wanted(i)) != nullptr) continue;
+    misfits.push_back(i);
+    if (auto copying = job.downloads.start(input)) obstacle = std::move(copying);
+  }
+  if (obstacle) return obstacle;
+  for (const size_t i : misfits) {
+    tape::Datum& input = *job.bound.inputs[i];
+    const hlo::Type& type = job.bound.graph.inputs[i].type;
+    if (input.execution == 0) padded_uploads_.emplace(type.dtype, type.rank());
+    const Rows rows = repadded(job.downloads.take(input, type), type, input.padding, wanted(i));
+    keep_copy(input, copy_on_host(*fleet_.own.front(), input, rows, type, wanted(i)));
+  }
+  return nullptr;
+}
+
+// Returns null once the job is done, and otherwise what to wait for.
+std::shared_ptr<const Completion> Queue::replay(Job& job) {
   static auto& time = metrics::metric("ReplayTime");
   const timeline::Span span("Replay");
   const metrics::Stopwatch stopwatch;
   const std::vector<tape::Record>& records = job.tape.records();
   size_t next = job.next_to_replay.value_or(0);
+  std::shared_ptr<const Completion> obstacle;
   while (next < records.size() && stopwatch.nanoseconds() < kReplayPauseNanoseconds) {
     const tape::Record& record = records[next];
+    obstacle = fetch_operands(job, record);
+    if (obstacle) break;
     if (makes_large_array(*record.op)) process::release_free_memory();
     // Once an index has been out of range, kernels that trust an earlier check of it are not safe.
     const bool is_suspect = reports_.is_suspect(job.tape, record);
@@ -200,15 +290,15 @@ bool Queue::replay(Job& job) {
     } else {
       const size_t first = next++;
       while (next < records.size() && (is_suspect || needs_compiler(*records[next].op))) ++next;
-      jobs_.push_front({.tape = job.tape.take(first, next), .target = job.target, .is_new = false});
+      hand_to_compiler(job, first, next);
       break;
     }
   }
   job.next_to_replay = next;
   job.replay_nanoseconds += stopwatch.nanoseconds();
-  if (next < records.size() || &job != &jobs_.front()) return false;
+  if (next < records.size() || &job != &jobs_.front()) return obstacle ? obstacle : no_wait();
   time.add(job.replay_nanoseconds);
-  return true;
+  return nullptr;
 }
 
 // After the compile, so that no device waits in a collective for a process that is still compiling, or that
@@ -244,14 +334,22 @@ void Queue::launch(Job& job) {
   static auto& time = metrics::metric("ExecuteTime");
   const compile::Program& program = *job.program;
   // One that was queued before SPMD began is for the first device.
-  const Fleet fleet = program.partitions > 1 ? fleet_ : Fleet{{fleet_.own.front()}};
+  const Fleet fleet = program.partitions > 1 ? fleet_
+                                             : Fleet{.own = {fleet_.own.front()},
+                                                     .shares_host_memory = fleet_.shares_host_memory};
   const hlo::Dims order = fleet.own_in(program.device_order);
   std::vector<pjrt::Device*> devices;
   devices.reserve(order.size());
   for (const int64_t own : order) devices.push_back(fleet.own[own]);
-  const std::span<const int64_t> scalars = job.agreed_scalars ? *job.agreed_scalars : job.tape.scalars();
-  for (size_t i = 0; i < job.bound.inputs.size(); ++i)
-    place(*job.bound.inputs[i], program.inputs[i].type, fleet);
+  std::span<const int64_t> scalars = job.agreed_scalars ? *job.agreed_scalars : job.tape.scalars();
+  const std::vector<int64_t> with_sizes = job.padded ? job.padded->scalars(scalars) : std::vector<int64_t>();
+  if (job.padded) scalars = with_sizes;
+  for (size_t i = 0; i < job.bound.inputs.size(); ++i) {
+    tape::Datum*& input = job.bound.inputs[i];
+    if (job.padded || input->padding)
+      input = with_padding(*input, job.padded ? job.padded->inputs[i] : nullptr);
+    place(*input, program.inputs[i].type, fleet);
+  }
 
   std::vector<PJRT_Buffer*> arguments;
   std::vector<pjrt::Buffer> packed;
@@ -260,7 +358,7 @@ void Queue::launch(Job& job) {
     for (const int32_t i : program.input_of_parameter)
       arguments.push_back(buffer_on(*job.bound.inputs[i], device).handle());
     if (!scalars.empty()) {
-      packed.push_back(upload_scalars(*fleet.own[device], scalars, job.target));
+      packed.push_back(upload_scalars(*fleet.own[device], scalars, job.latitude.target));
       arguments.push_back(packed.back().handle());
     }
   }
@@ -282,6 +380,7 @@ void Queue::launch(Job& job) {
   }
   for (pjrt::Buffer& buffer : run.donated) buffer.stop_counting();
   if (!program.faults.empty()) run.fault = std::move(execution.outputs[result_count - 1]);
+  chooser_.note_launch(run.number, job.bound, job.key);
   watch_faults(run, job);
   for (size_t i = 0; i < job.bound.outputs.size(); ++i) {
     tape::Datum& output = *job.bound.outputs[i];
@@ -292,10 +391,12 @@ void Queue::launch(Job& job) {
     if (fleet.size > 1 &&
         (!output.sharding || key_of(output.sharding) != key_of(program.result_shardings[i])))
       output.sharding = program.result_shardings[i];
+    if (job.padded) output.padding = job.padded->outputs[i];
     output.execution = run.number;
     output.output = static_cast<int32_t>(i);
   }
-  launched = Hasher().add(launched.value_or(Hash{})).add(program.key).finish();
+  launched = Hasher().add(launched.value_or(Hash{})).add(job.padded ? job.key : program.key).finish();
+  count_launch(program, job.padded.get());
 }
 
 void Queue::watch_faults(Run& run, Job& job) const {
@@ -314,6 +415,13 @@ void Queue::watch_faults(Run& run, Job& job) const {
 void Queue::give_up_on(Job& job, const Error& error) {
   const auto program = std::exchange(job.program, nullptr);
   job.kept_for_peers.clear();
+  if (std::exchange(job.padded, nullptr)) {
+    // It may fit, or compile, at its true sizes.
+    if (error.kind() != ErrorKind::kOutOfMemory) metrics::counter("PaddingRefused").add();
+    compile::Explainer::note_refusal(error);
+    job.latitude.buckets = Latitude::Buckets::kNever;
+    return;
+  }
   std::optional<MemoryBlame> memory;
   if (error.kind() == ErrorKind::kOutOfMemory)
     memory = blame_for_memory(job.tape, job.bound, compiler_.memory_limit(), error);

@@ -6,15 +6,16 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "compile/compiler.h"
-#include "compile/explanation.h"
 #include "runtime/backend.h"
+#include "runtime/chooser.h"
 #include "runtime/lockstep.h"
-#include "runtime/recurrence.h"
 #include "runtime/reports.h"
-#include "runtime/transfer.h"
+#include "runtime/restaging.h"
 #include "tape/history.h"
 #include "tape/moving_views.h"
 
@@ -30,7 +31,11 @@ class Queue {
  public:
   // `open` is the tape that is being recorded.
   Queue(pjrt::Device& hardware, compile::Compiler& compiler, const Backend& backend, tape::Tape& open)
-      : fleet_{{&hardware}}, compiler_(compiler), backend_(backend), open_(open) {}
+      : fleet_{.own = {&hardware}, .shares_host_memory = backend.shares_host_memory()},
+        compiler_(compiler),
+        backend_(backend),
+        open_(open),
+        chooser_(compiler, backend, fleet_) {}
 
   const Fleet& fleet() const { return fleet_; }
   // The lockstep is null unless the fleet spans processes.
@@ -38,7 +43,12 @@ class Queue {
   Lockstep* lockstep() const { return lockstep_; }
 
   // The tape must be pruned.
-  void add(tape::Tape tape, const hlo::Target& target, bool may_replay);
+  void add(tape::Tape tape, const Latitude& latitude);
+
+  // Whether an upload of this type is likely to be padded, and so had better wait on the host.
+  bool expects_to_pad(const hlo::Type& type) const {
+    return padded_uploads_.contains({type.dtype, type.rank()});
+  }
 
   // Works until no job is left, and then returns null. Otherwise the caller lets go of the lock, waits for
   // the result, which may be done already, and calls again.
@@ -63,12 +73,17 @@ class Queue {
  private:
   struct Job {
     tape::Tape tape;
-    hlo::Target target;
-    bool may_replay = false;
+    Latitude latitude;
     int64_t flush = 0;
     bool is_new = true;  // Not a part of another job, and not a second try.
     tape::BoundGraph bound;
+    Hash key;
     std::shared_ptr<const compile::Program> program;
+    std::shared_ptr<const buckets::PaddedGraph> padded;
+    Downloads downloads;
+    bool has_looked_ahead = false;
+    // For a replay: the values that the host cannot read as they lie, and their copies.
+    std::unordered_map<tape::DatumRef, tape::DatumRef> fetched;
     std::optional<size_t> next_to_replay;
     double replay_nanoseconds = 0;
     int failures = 0;
@@ -99,8 +114,12 @@ class Queue {
   };
 
   void plan(Job& job);
-  bool is_worth_replaying(const tape::Graph& graph, const Recurrence::Verdict& verdict) const;
-  bool replay(Job& job);
+  void cut_up(std::span<const size_t> ops);
+  void look_ahead();
+  std::shared_ptr<const Completion> fetch_operands(Job& job, const tape::Record& record);
+  void hand_to_compiler(Job& job, size_t first, size_t end);
+  std::shared_ptr<const Completion> restage(Job& job);
+  std::shared_ptr<const Completion> replay(Job& job);
   std::shared_ptr<const Completion> agree_on(Job& job);
   size_t most_in_flight(const compile::Program& program) const;
   void launch(Job& job);
@@ -115,13 +134,12 @@ class Queue {
   const Backend& backend_;
   tape::Tape& open_;
   tape::MovingViews moving_views_;
-  Recurrence recurrence_;
-  compile::Explainer explainer_;
+  Chooser chooser_;
+  std::set<std::pair<hlo::DType, int64_t>> padded_uploads_;  // By dtype and rank.
 
   std::deque<Job> jobs_;
   std::deque<Run> in_flight_;
   int64_t flushes_ = 0;
-  int64_t graphs_ = 0;
   int64_t executions_ = 0;
   Reports reports_;
   tape::History history_;

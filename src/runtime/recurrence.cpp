@@ -1,5 +1,7 @@
 #include "runtime/recurrence.h"
 
+#include <algorithm>
+
 namespace lazuli::runtime {
 namespace {
 
@@ -34,7 +36,8 @@ Recurrence::Verdict note_among(std::deque<Recurrence::Launch>& latest, const Rec
   if (!is_noted) latest.push_front(launch);
   if (latest.size() > kWindow) latest.pop_back();
   const bool is_training_step = updates_state && came_just_now && !changes_shape;
-  return {in_a_row >= kInARow || in_window >= kInWindow || is_training_step, changes_shape};
+  const bool is_frequent = in_window >= kInWindow || is_training_step;
+  return {is_frequent || in_a_row >= kInARow, is_frequent, changes_shape};
 }
 
 }  // namespace
@@ -43,6 +46,20 @@ Recurrence::Verdict Recurrence::note(const Launch& launch, bool updates_state) {
   const Verdict among_all = note_among(latest_, launch, updates_state);
   return launch.operators <= kMostOperatorsOfSmallGraph ? among_all
                                                         : note_among(latest_large_, launch, updates_state);
+}
+
+bool Cycles::note(const Hash& key, int64_t flush, int64_t launch) {
+  constexpr int kEvenIntervals = 3, kOften = 8;
+  Sightings now{flush, launch, 0, 1, 0};
+  if (const Sightings* const before = seen_.find(key)) {
+    const int64_t interval = launch - before->launch;
+    now = before->flush == flush ? *before
+                                 : Sightings{flush, launch, interval, std::min(before->count + 1, kOften),
+                                             interval == before->interval ? before->even_intervals + 1 : 1};
+    if (now.even_intervals >= kEvenIntervals) now.count = kOften;
+  }
+  seen_.insert(key, now);
+  return now.count == kOften;
 }
 
 }  // namespace lazuli::runtime

@@ -1,10 +1,10 @@
-// Decides whether a graph comes back often enough to be worth compiling. It goes by the latest launches
-// alone, and never by the clock, so that a run repeats bit for bit.
+// Decides whether a graph comes back often enough to be worth compiling. It goes by the launches
+// alone, and never by the clock.
 #pragma once
 
 #include <deque>
 
-#include "base/hash.h"
+#include "base/lru_cache.h"
 
 namespace lazuli::runtime {
 
@@ -19,6 +19,7 @@ class Recurrence {
 
   struct Verdict {
     bool recurs;
+    bool is_frequent;    // By more than coming a few times in a row.
     bool changes_shape;  // Others of its family came lately.
   };
 
@@ -30,6 +31,21 @@ class Recurrence {
   // step's metrics hide the step.
   std::deque<Launch> latest_;
   std::deque<Launch> latest_large_;
+};
+
+// Finds the graphs that come back after longer than that.
+class Cycles {
+ public:
+  // Whether it has come at even intervals for a while, or often at any. `launch` counts all graphs.
+  bool note(const Hash& key, int64_t flush, int64_t launch);
+
+ private:
+  struct Sightings {
+    int64_t flush, launch, interval;
+    int count, even_intervals;
+  };
+
+  LruCache<Sightings> seen_{1 << 16};
 };
 
 }  // namespace lazuli::runtime

@@ -60,7 +60,7 @@ void Runtime::use_spmd() {
       "job with torchrun, or on a TPU slice set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID",
       platform_.library);
   compile::MeshCompiler mesh = peers ? join(peers) : compile::MeshCompiler{client_.device_ids()};
-  Fleet fleet{.size = std::ssize(mesh.device_ids)};
+  Fleet fleet{.size = std::ssize(mesh.device_ids), .shares_host_memory = backend_->shares_host_memory()};
   for (pjrt::Device& hardware : client_.devices()) fleet.own.push_back(&hardware);
   if (peers) {
     fleet.first = peers->rank() * fleet.own_count();

@@ -159,8 +159,8 @@ void place(tape::Datum& datum, const hlo::Type& type, const Fleet& fleet) {
       datum.other_buffers.push_back(datum.buffer.copy_to(*devices[i]));
     return;
   }
-  const bool may_adopt =
-      fleet.size == 1 && datum.host.use_count() == 1 && datum.host->owns_memory() && type.bytes() != 0;
+  const bool may_adopt = fleet.size == 1 && fleet.shares_host_memory && datum.host.use_count() == 1 &&
+                         datum.host->owns_memory() && type.bytes() != 0;
   const Rows rows = datum.host->rows();
   if (may_adopt) {
     datum.host.reset();

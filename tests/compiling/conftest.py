@@ -5,3 +5,4 @@ import pytest
 def by_default(monkeypatch):
     """As for a user who has set nothing: a new graph is replayed."""
     monkeypatch.delenv("LAZULI_COMPILE")
+    monkeypatch.delenv("LAZULI_BUCKETS")

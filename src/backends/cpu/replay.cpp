@@ -1,4 +1,5 @@
-// Runs a record on PyTorch's CPU kernels. See runtime/backend.h.
+#include "backends/cpu/replay.h"
+
 #include <ATen/EmptyTensor.h>
 
 #include <algorithm>
@@ -9,7 +10,6 @@
 #include "aten/host_tensor.h"
 #include "aten/lowered_op.h"
 #include "aten/operator.h"
-#include "backends/cpu/backend.h"
 #include "backends/cpu/host_random.h"
 #include "tape/access.h"
 
@@ -34,6 +34,7 @@ const HostTensor* host_tensor_of(const DatumRef& datum) {
 
 bool has_value(const DatumRef& datum) {
   if (datum->host || !datum->buffer) return bool(datum->host);
+  if (datum->padding || !datum->buffer.is_in_host_memory()) return false;
   // Whatever made the buffer has finished, but may not have said so yet.
   const auto ready = datum->buffer.ready();
   while (!ready->done()) std::this_thread::yield();
@@ -198,7 +199,7 @@ class Replay {
 }  // namespace
 
 // What the CPU refuses goes to the compiler, whose program reports a fault in the data in the usual way.
-bool Backend::replay(const tape::Tape& tape, const tape::Record& record, pjrt::Device& device) const {
+bool replay_on_host(const tape::Tape& tape, const tape::Record& record, pjrt::Device& device) {
   const CpuKernelsOnly plainly;
   try {
     return Replay(tape, record, device).run();
