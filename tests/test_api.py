@@ -127,15 +127,15 @@ def test_metrics_count_what_happened_and_clear(device):
 
 
 def test_a_fallback_is_right_and_counted(device):
-    positions = (torch.tensor([0, 1, 0, 1]).to(device) * 2).nonzero()
-    assert (positions.device, positions.tolist()) == (device, [[1], [3]])
-    assert met.executed_fallback_ops() == ["aten::nonzero"]
+    counts = (torch.tensor([0.0, 1, 0, 0]).to(device) * 2).histogram(2).hist
+    assert (counts.device, counts.tolist()) == (device, [3, 1])
+    assert met.executed_fallback_ops() == ["aten::histogram"]
 
 
 def test_a_fallback_can_be_forbidden(device, monkeypatch):
     monkeypatch.setenv("LAZULI_FALLBACK", "error")
-    with pytest.raises(NotImplementedError, match=r"aten::nonzero .* LAZULI_FALLBACK=error"):
-        torch.ones(2, device=device).nonzero()
+    with pytest.raises(NotImplementedError, match=r"aten::histogram .* LAZULI_FALLBACK=error"):
+        torch.ones(2, device=device).histogram(2)
 
 
 def test_a_fallback_warns_once():
@@ -143,6 +143,6 @@ def test_a_fallback_warns_once():
         import warnings, torch, torch_xla
         warnings.simplefilter("always")
         for _ in range(3):
-            torch.ones(2, device="xla").nonzero()
+            torch.ones(2, device="xla").histogram(2)
     """)
-    assert done.stderr.count("aten::nonzero runs on the CPU") == 1
+    assert done.stderr.count("aten::histogram runs on the CPU") == 1

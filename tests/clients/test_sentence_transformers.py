@@ -58,7 +58,7 @@ def test_the_trainer_follows_a_plain_loop_on_the_cpu(loss):
     assert_same_embeddings(model, reference, texts(2))
     assert_same_embeddings(st.SentenceTransformer("run/checkpoint-3", device="xla"), reference, texts(2))
     # The cached loss looks for each small batch's last token, and reads it.
-    assert met.executed_fallback_ops() == (["aten::nonzero"] if "Cached" in loss else [])
+    assert met.executed_fallback_ops() == []
 
 
 @slow

@@ -64,8 +64,8 @@ def test_an_unplanned_flush_names_its_line_and_cause(said):
     x = torch.ones(4).to("xla")
     _, line = (x + 1).sum().item(), this_line()
     assert re.search(f"{re.escape(line)} in .*unplanned flush.*a value is read", said())
-    (x + 1).nonzero()
-    assert "aten::nonzero runs on the CPU" in said()
+    (x + 1).histogram(2)
+    assert "aten::histogram runs on the CPU" in said()
 
 
 @pytest.mark.slow

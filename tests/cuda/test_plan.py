@@ -194,8 +194,8 @@ def test_a_step_that_reads_a_float_is_refused_and_changes_nothing():
     x = torch.ones(3, device="xla")
     with pytest.raises(RuntimeError, match=r"plan: this line reads a tensor of float32 and shape \[\]"):
         torch_xla.plan(lambda: x.add_(1).sum().item())
-    with pytest.raises(RuntimeError, match="aten::nonzero runs on the CPU"):
-        torch_xla.plan(lambda: x.add_(1).nonzero())
+    with pytest.raises(RuntimeError, match="aten::histogram runs on the CPU"):
+        torch_xla.plan(lambda: x.add_(1).histogram(2))
     assert x.tolist() == [1, 1, 1]
 
 

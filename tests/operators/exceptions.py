@@ -29,7 +29,7 @@ _FALLBACKS_BY_REASON = {
         linalg.eig linalg.eigvals linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve linalg.matrix_sqrth
     """,
     "a shape depends on the data": """
-        argwhere nn.functional.ctc_loss nonzero repeat_interleave unique unique_consecutive
+        nn.functional.ctc_loss
     """,
     "a special function that StableHLO lacks, and that no lowering has been written for": """
         igamma igammac special.airy_ai special.bessel_j0 special.bessel_j1 special.bessel_y0 special.bessel_y1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_xla._internal.ops import jagged_padding, scaled_matmul, sequences, sparse_gradients
+from torch_xla._internal.ops import counted, jagged_padding, scaled_matmul, sequences, sparse_gradients
 
 aten = torch.ops.aten
 
@@ -16,6 +16,7 @@ Indices = Sequence[Tensor | None]
 
 TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten._embedding_bag_backward.default: sparse_gradients.embedding_bag,
+    **counted.TABLE,
     **jagged_padding.TABLE,
     **scaled_matmul.TABLE,
     **sequences.TABLE,
@@ -46,13 +47,12 @@ def _assert(condition: Tensor, message: str = "") -> None:
 
 
 def _masks_as_positions(x: Tensor, indices: Indices) -> Indices:
-    """The host reads only how many are set, as on CUDA."""
     positions: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             positions.append(index)
         elif index.shape == x.shape[len(positions) : len(positions) + index.dim()]:
-            positions += index.nonzero_static(size=int(index.count_nonzero())).unbind(1)
+            positions += index.nonzero().unbind(1)
         else:
             raise IndexError(
                 f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
