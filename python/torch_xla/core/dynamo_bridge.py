@@ -15,7 +15,7 @@ from torch_xla.experimental.dynamo_set_buffer_donor import _donated_positions, _
 def extract_compiled_graph(xla_model: fx.GraphModule, xla_args: Sequence[Any]) -> Callable[..., Any]:
     """Returns a function that gives the graph's results, for arguments on the same devices as these.
 
-    It records the graph's operators once for each set of shapes, and is then a single operator. Outside a step each
+    It records the graph's operators once, and is then a single operator unless its sizes vary. Outside a step each
     call is a program of its own, so that the code around it never makes it compile again. A graph that has
     nothing on the device runs as it is.
     """

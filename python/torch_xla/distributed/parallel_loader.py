@@ -6,11 +6,15 @@ left early. For loading in parallel, give the `DataLoader` workers.
 """
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 import torch_xla
-from torch_xla._internal.data import host_copies
+from torch_xla._internal.data import host_copies, nested
+from torch_xla._internal.device import varying_sizes
 from torch_xla._internal.device.indices import DeviceLike, index_of
 from torch_xla._internal.spmd.input_sharding import InputSharding, shard_inputs
 
@@ -21,6 +25,9 @@ class ParallelLoader:
     `batches_per_execution` batches go into one step. The arguments about prefetching and threads have no effect, and
     nor has `batchdim`. In SPMD mode, `input_sharding` is a `ShardingSpec` for a batch's tensors of its rank, or a
     dict with one for each key of the batch.
+
+    `buckets` gives the sizes that a dimension of the batch's tensors is padded to, as in `{1: [128, 512]}`. A list
+    alone is for dimension 1. The tensors keep their shapes, and the step is compiled once for each bucket.
     """
 
     def __init__(
@@ -33,10 +40,16 @@ class ParallelLoader:
         device_prefetch_size: int = 8,
         host_to_device_transfer_threads: int = 1,
         input_sharding: InputSharding = None,
+        *,
+        buckets: Mapping[int, Iterable[int]] | Iterable[int] | None = None,
     ) -> None:
         if batches_per_execution < 1:
             raise ValueError(f"batches_per_execution must be at least 1, but got {batches_per_execution}")
         self._input_sharding = input_sharding
+        by_dim = {} if buckets is None else buckets if isinstance(buckets, Mapping) else {1: buckets}
+        self._buckets = {
+            operator.index(dim): varying_sizes.checked_buckets(sizes) for dim, sizes in by_dim.items()
+        }
         self._cpu_loader: Any = cpu_loader
         self._batches: Iterator[Any] | None = None
         self._batches_per_execution = batches_per_execution
@@ -81,8 +94,12 @@ class ParallelLoader:
                 return
             for queue, batch in zip(self._dealt.values(), batches, strict=True):
                 queue.append(batch)
-        batch = host_copies.to_device(waiting.popleft(), device)
-        yield shard_inputs(batch, self._input_sharding)
+        batch = shard_inputs(host_copies.to_device(waiting.popleft(), device), self._input_sharding)
+        for dim, sizes in self._buckets.items():
+            for tensor in nested.find_selected(batch, torch.is_tensor):
+                if -tensor.dim() <= dim < tensor.dim():
+                    varying_sizes.mark(tensor, dim, sizes)
+        yield batch
 
 
 class PerDeviceLoader:

@@ -51,6 +51,12 @@ def devices_of(node: fx.Node) -> list[torch.device]:
     return [value.device for value in tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
 
 
+def dynamic_dims(node: fx.Node) -> list[int]:
+    value = node.meta.get("val")
+    sizes = value.shape if isinstance(value, torch.Tensor) else ()
+    return [dim for dim, size in enumerate(sizes) if isinstance(size, torch.SymInt)]
+
+
 def can_be_traced(node: fx.Node, device: torch.device) -> bool:
     """Its inputs may be on the CPU, and are then sent to the device."""
     read = [each for source in node.all_input_nodes for each in devices_of(source) if each.type != "cpu"]

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xla import _XLAC
-from torch_xla._internal.device import device_module
+from torch_xla._internal.device import device_module, varying_sizes
 from torch_xla._internal.dynamo import nodes as node_facts
 from torch_xla._internal.tracing.cache import TraceCache
 from torch_xla._internal.tracing.structure import is_on_device
@@ -50,6 +50,7 @@ class _TracedStage(_Stage):
         super().__init__(interpreter, nodes)
         self._device = device
         self._cache = TraceCache()
+        self._traced_sizes: list[Any] | None = None
         inside = set(nodes)
         wanted = {node for node in nodes if not inside.issuperset(node.users)}
         for node in reversed(nodes):
@@ -60,6 +61,9 @@ class _TracedStage(_Stage):
         self._inputs = list(
             dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
         )
+        self._dynamic_dims = [
+            (i, dim) for i, node in enumerate(self._inputs) for dim in node_facts.dynamic_dims(node)
+        ]
         # In a trace, a CPU tensor's value would be fixed.
         self._on_host = [
             i for i, node in enumerate(self._inputs) if torch.device("cpu") in node_facts.devices_of(node)
@@ -70,9 +74,33 @@ class _TracedStage(_Stage):
         for i in self._on_host:
             inputs[i] = tree_map_only(Tensor, lambda tensor: tensor.to(self._device), inputs[i])
         with device_module.device(self._device):
-            values.update(zip(self._results, self._cache.call(self._trace, inputs), strict=True))
+            results = (
+                self._record(inputs) if self._sizes_vary(inputs) else self._cache.call(self._trace, inputs)
+            )
+        values.update(zip(self._results, results, strict=True))
         for node in self._views:
             self._run_node(node, values)
+
+    def _sizes_vary(self, inputs: list[Any]) -> bool:
+        """A traced call cannot be padded, so only the first sizes of dynamic dimensions are traced, unless marked."""
+        if not self._dynamic_dims or _XLAC.is_tracing():
+            return False
+        sizes = [inputs[i].size(dim) for i, dim in self._dynamic_dims]
+        if self._traced_sizes is None:
+            is_marked = any(
+                _XLAC.has_cell(inputs[i]) and _XLAC.is_varying(inputs[i]) for i, _ in self._dynamic_dims
+            )
+            self._traced_sizes = [] if is_marked else sizes
+        for (i, dim), size, traced in zip(self._dynamic_dims, sizes, self._traced_sizes, strict=False):
+            if size != traced:
+                varying_sizes.mark(inputs[i], dim)
+        return sizes != self._traced_sizes
+
+    def _record(self, inputs: list[Any]) -> list[Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for node in self.nodes:
+            self._run_node(node, values)
+        return [values[node] for node in self._results]
 
     def _trace(self, inputs: list[Any]) -> list[Any]:
         _XLAC.count("DynamoExtractCompiledGraph")

@@ -13,6 +13,7 @@ from torch_xla._internal.patches import (
     cuda_autocast,
     device_type,
     distributed_table,
+    dynamic_marks,
     fake_tensors,
     hf_table,
     higher_order,
@@ -243,6 +244,12 @@ PATCHES: tuple[Patch, ...] = (
         after="torch._inductor.compile_fx",
         wrapper=inductor.compile_xla_graphs_here,
         why="Takes graphs on the device from the default backend, which has no code generator for them.",
+    ),
+    WrapIfImported(
+        targets=("torch._dynamo.decorators:mark_dynamic", "torch._dynamo.decorators:maybe_mark_dynamic"),
+        after="torch._dynamo.decorators",
+        wrapper=dynamic_marks.mark_on_device_too,
+        why="Has an xla tensor's dimension padded to buckets from its first graph on.",
     ),
     Wrap(
         targets=("torch._subclasses.fake_tensor:_is_indexed_device_type",),
