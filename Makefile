@@ -15,12 +15,13 @@ WITH_CUDA_COMPILER := PYTHONPATH="$(abspath $(VENV))/extra/cuda-compiler"
 ON_ANY_PLUGIN := tests/operators tests/features tests/spmd tests/test_training.py tests/test_views.py
 IN_ANY_MODE := tests/features $(addprefix tests/operators/test_,edge_cases.py faults.py random.py) \
   $(addprefix tests/test_,errors.py known_faults.py training.py views.py)
+WITH_ANY_PADDING := tests/operators tests/test_training.py tests/test_views.py
 ON_ANY_MESH := $(addprefix tests/spmd/test_,$(addsuffix .py,kernels_on_parts linear_algebra operators \
   partitioner_faults random_numbers random_programs shard_map sharded_training))
 SHARE ?= 1/1
 CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-processes test-kernels test-gpu test-tpu sanitize lint format bench wheel clean FORCE
+.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-padded test-processes test-kernels test-gpu test-tpu sanitize lint format bench wheel clean FORCE
 
 build: $(VENV)/.installed
 	@cmake --build $(BUILD) --target _XLAC
@@ -40,7 +41,7 @@ test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda
 	$(PYTEST) -m "not slow"
 
 test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler triton) test-cpp \
-    test-vendor test-replay test-processes test-kernels
+    test-vendor test-replay test-padded test-processes test-kernels
 	$(PYTEST)
 
 test-cpp: $(VENV)/.installed
@@ -60,6 +61,10 @@ test-vendor: build $(VENV)/.group-test
 # compiles depends on the launches before it, so each file keeps its order.
 test-replay: build $(VENV)/.group-test
 	$(PYTEST) -m "not slow" --dist loadfile --replay --share=$(SHARE) $(IN_ANY_MODE)
+
+# The operators again, with every size padded and NaN in the padding.
+test-padded: build $(VENV)/.group-test
+	$(PYTEST) -m "not slow" --pad --share=$(SHARE) $(WITH_ANY_PADDING)
 
 # The sharded operators again, with each mesh's devices in two processes.
 test-processes: build $(VENV)/.group-test
@@ -109,6 +114,7 @@ bench: build $(VENV)/.group-test $(VENV)/.group-bench $(VENV)/.extra-cuda-compil
 	python benchmarks/training.py --inference --workloads mlp gpt resnet distilgpt2
 	python benchmarks/training.py --ways xla xla-bf16 --workloads mlp gpt resnet distilgpt2
 	python benchmarks/changing_shapes.py
+	PYTHONPATH=tests python benchmarks/compile_cliffs.py
 	python benchmarks/overhead.py
 	python benchmarks/compile_time.py
 	python benchmarks/replicas.py
