@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from torch_xla._internal.export import conversion, files, nesting
+from torch_xla._internal.export import conversion, files, nesting, specialization
 from torch_xla._internal.export.bundle import InputLocation as InputLocation
 from torch_xla._internal.export.bundle import StableHLOFunc as StableHLOFunc
 from torch_xla._internal.export.bundle import StableHLOFunctionMeta as StableHLOFunctionMeta
@@ -28,7 +28,7 @@ class StableHLOExportOptions:
 
     Attributes:
         override_tracing_arguments, override_tracing_kwargs: Inputs to use in place of the program's examples. They
-            choose the sizes of its dynamic dimensions, since the StableHLO has fixed shapes.
+            fix the sizes of its dynamic dimensions, so that the StableHLO has fixed shapes.
         export_weights, save_weights: Without the first the result holds no weights, and without either none are saved.
         include_human_readable_text, inline_all_constant: Have no effect. The text is what is saved, and numbers are
             always a part of it.
@@ -56,7 +56,11 @@ class StableHLOGraphModule:
         self._uploaded: dict[tuple[int, torch.device], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes what the model took, on any device, and returns tensors on the xla device."""
+        """Takes what the model took, on any device, and returns tensors on the xla device.
+
+        Raises:
+            ValueError: If a dtype or a size is not one that the model was exported for.
+        """
         return self.evaluate(None, args, kwargs)
 
     def evaluate(
@@ -72,18 +76,9 @@ class StableHLOGraphModule:
         on_device = (x.device for x in inputs if isinstance(x, torch.Tensor) and x.device.type == "xla")
         device = next(on_device, torch.empty(0, device="xla").device)
         arguments = [self._argument(location, inputs, device) for location in meta.input_locations]
-        for argument, location, expected in zip(
-            arguments, meta.input_locations, meta.input_signature, strict=True
-        ):
-            if VariableSignature.of(argument) != expected:
-                raise ValueError(
-                    f"{location.name or f'input {location.position}'} was exported as {expected.dtype} "
-                    f"{expected.shape}, but is {VariableSignature.of(argument).dtype} {list(argument.shape)}"
-                )
-        results: list[Any] = mlir.import_module(function.text).call(
-            arguments, [each.type for each in meta.output_signature]
-        )
-        for position, value in meta.fixed_outputs:
+        sized = specialization.for_arguments(function, arguments)
+        results: list[Any] = mlir.import_module(sized.text).call(arguments, sized.result_types)
+        for position, value in sized.other_outputs:
             results.insert(position, value)
         return nesting.nest(meta.output_pytree_spec, results)
 
@@ -139,13 +134,14 @@ class StableHLOGraphModule:
 def exported_program_to_stablehlo(
     exported_model: ExportedProgram, options: StableHLOExportOptions | None = None
 ) -> StableHLOGraphModule:
-    """Converts the result of `torch.export.export`, for the shapes of its example inputs.
+    """Converts the result of `torch.export.export`. Its dynamic dimensions stay dynamic.
 
     The result is a pure function: what the model writes to its buffers or inputs is not kept, and its random
     operators give the same numbers at each call.
 
     Raises:
-        RuntimeError: If an operator has no lowering, or needs its operands' values.
+        RuntimeError: If an operator has no lowering, needs its operands' values, or has no one form for all the
+            sizes of a dynamic dimension.
     """
     if not isinstance(exported_model, ExportedProgram):
         raise TypeError(
@@ -162,7 +158,12 @@ def exported_program_to_stablehlo(
         raise NotImplementedError("export_node_metadata is not supported")
     if isinstance(kept := options.custom_ops_allowed_in_graph, str):
         raise TypeError(f"custom_ops_allowed_in_graph must be a set of namespaces, such as {{{kept!r}}}")
-    return StableHLOGraphModule(conversion.convert(exported_model, inputs, options.export_weights, kept))
+    fixes_sizes = (
+        options.override_tracing_arguments is not None or options.override_tracing_kwargs is not None
+    )
+    return StableHLOGraphModule(
+        conversion.convert(exported_model, inputs, options.export_weights, kept, fixes_sizes)
+    )
 
 
 def save_as_stablehlo(

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torch_xla._internal.export import formulas
+from torch_xla._internal.export.dimensions import Dimension, DynamicShapes
 from torch_xla._internal.interop import mlir, mlir_bindings
 
 
@@ -20,19 +22,23 @@ class VariableType(enum.StrEnum):
 
 @dataclasses.dataclass
 class VariableSignature:
-    """A tensor's shape, and its dtype by PyTorch's name, such as `"float32"`."""
+    """A tensor's shape, and its dtype by PyTorch's name, such as `"float32"`.
+
+    Attributes:
+        dynamic_dims: The axes whose sizes change from call to call. For those, `shape` has the example's.
+    """
 
     shape: list[int]
     dtype: str
+    dynamic_dims: list[int] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle has no `dynamic_dims`."""
+        vars(self).update({"dynamic_dims": []} | state)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "VariableSignature":
         return cls(list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-
-    @property
-    def dynamic_dims(self) -> list[int]:
-        """None, since an export's shapes are fixed."""
-        return []
 
     @property
     def type(self) -> mlir.Type:
@@ -72,6 +78,7 @@ class StableHLOFunctionMeta:
         output_signature: An entry for each result.
         input_pytree_spec, output_pytree_spec: The nesting of `(args, kwargs)` and of the result, as JSON.
         fixed_inputs, fixed_outputs: The values that are not tensors, each after its flattened position.
+        dynamic_shapes: The dynamic dimensions and the sizes that they take, or None if all shapes are fixed.
     """
 
     name: str
@@ -82,6 +89,7 @@ class StableHLOFunctionMeta:
     output_pytree_spec: str
     fixed_inputs: list[tuple[int, Any]]
     fixed_outputs: list[tuple[int, Any]]
+    dynamic_shapes: DynamicShapes | None = None
 
     @property
     def unused_inputs(self) -> list[tuple[InputLocation, VariableSignature]]:
@@ -91,10 +99,15 @@ class StableHLOFunctionMeta:
 
 @dataclasses.dataclass
 class StableHLOFunc:
-    """A module, as text, whose entry is `main`."""
+    """A module, as text, whose entry is `main`.
+
+    Attributes:
+        template: With dynamic dimensions, the same module with holes for their sizes, which is what Lazuli runs.
+    """
 
     meta: StableHLOFunctionMeta
     text: str
+    template: str | None = None
 
     @property
     def bytecode(self) -> bytes:
@@ -114,15 +127,25 @@ class StableHLOJSONSerializer(json.JSONEncoder):
     """Writes a `StableHLOFunc` or any of its parts, as in `json.dumps(meta, cls=StableHLOJSONSerializer)`."""
 
     def default(self, obj: Any) -> Any:
-        """Returns a dataclass's fields by name."""
-        is_record = dataclasses.is_dataclass(type(obj))
-        return dataclasses.asdict(obj) if is_record else super().default(obj)
+        """Returns a dataclass's fields by name. Those of dynamic dimensions are left out if there are none."""
+        if not dataclasses.is_dataclass(type(obj)):
+            return super().default(obj)
+        fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+        return {name: value for name, value in fields.items() if value or name not in _ONLY_IF_DYNAMIC}
 
 
 def stablehlo_obj_hook(dct: dict[str, Any]) -> Any:
     """Reads those back, as in `json.loads(text, object_hook=stablehlo_obj_hook)`. Any other object stays a dict."""
-    for kind in StableHLOFunc, StableHLOFunctionMeta, VariableSignature, InputLocation:
-        if dct.keys() == {field.name for field in dataclasses.fields(kind)}:
+    for kind in (
+        StableHLOFunc,
+        StableHLOFunctionMeta,
+        VariableSignature,
+        InputLocation,
+        DynamicShapes,
+        Dimension,
+    ):
+        names = {field.name for field in dataclasses.fields(kind)}
+        if names - _ONLY_IF_DYNAMIC <= dct.keys() <= names:
             fields = {name: _FIELD_READERS.get(name, lambda same: same)(value) for name, value in dct.items()}
             return kind(**fields)
     return dct
@@ -132,4 +155,16 @@ def _pairs(lists: list[list[Any]]) -> list[tuple[Any, ...]]:
     return list(map(tuple, lists))
 
 
-_FIELD_READERS: dict[str, Any] = {"type_": VariableType, "fixed_inputs": _pairs, "fixed_outputs": _pairs}
+def _formulas(lists: list[Any]) -> list[Any]:
+    return list(map(formulas.from_json, lists))
+
+
+_ONLY_IF_DYNAMIC = {"dynamic_dims", "dynamic_shapes", "template"}
+_FIELD_READERS: dict[str, Any] = {
+    "type_": VariableType,
+    "rest": formulas.from_json,
+    **dict.fromkeys(("fixed_inputs", "fixed_outputs"), _pairs),
+    **dict.fromkeys(
+        ("input_shapes", "output_shapes", "conditions", "number_outputs", "template_numbers"), _formulas
+    ),
+}

@@ -22,7 +22,8 @@ from torch_xla._internal.export.bundle import (
     stablehlo_obj_hook,
 )
 
-FORMAT_VERSION = 1
+# An export has the earliest version that can hold it, so that earlier releases read all that they can.
+_FIXED_SHAPES, _DYNAMIC_SHAPES = 1, 2
 _MANIFEST = "manifest.json"
 _PARTS = ("functions", "data", "constants")
 _SAME_WIDTH = {1: torch.uint8, 2: torch.uint16}
@@ -64,8 +65,11 @@ def _write(bundle: StableHLOModelBundle, folder: Path) -> None:
         stem = f"functions/{file_names.encode(function.meta.name)}"
         put(f"{stem}.mlir", function.text.encode())
         put(f"{stem}.meta", json.dumps(function.meta, cls=StableHLOJSONSerializer).encode())
+        if function.template is not None:
+            put(f"{stem}.template", function.template.encode())
+    is_dynamic = any(function.meta.dynamic_shapes for function in bundle.stablehlo_funcs)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _DYNAMIC_SHAPES if is_dynamic else _FIXED_SHAPES,
         "functions": [function.meta.name for function in bundle.stablehlo_funcs],
         "data": {
             name: put_tensor(f"data/{file_names.encode(name)}", x) for name, x in bundle.state_dict.items()
@@ -96,14 +100,14 @@ def load(folder: Path) -> StableHLOModelBundle:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"]
-        if version == FORMAT_VERSION:
+        if version in (_FIXED_SHAPES, _DYNAMIC_SHAPES):
             return _Reader(folder, manifest["sha256"]).bundle(manifest)
     except DamagedExportError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise DamagedExportError(f"{path} is damaged: {error!r}") from None
     raise ValueError(
-        f"{path} has the format version {version}, and this Lazuli reads {FORMAT_VERSION}; upgrade it"
+        f"{path} has the format version {version}, and this Lazuli reads up to {_DYNAMIC_SHAPES}; upgrade it"
     )
 
 
@@ -140,7 +144,8 @@ class _Reader:
         meta = json.loads(self.read(f"{stem}.meta", is_text=True), object_hook=stablehlo_obj_hook)
         if not isinstance(meta, StableHLOFunctionMeta):
             raise DamagedExportError(f"{self.folder / stem}.meta does not describe a function")
-        return StableHLOFunc(meta, self.read(f"{stem}.mlir", is_text=True).decode())
+        template = self.read(f"{stem}.template", is_text=True).decode() if meta.dynamic_shapes else None
+        return StableHLOFunc(meta, self.read(f"{stem}.mlir", is_text=True).decode(), template)
 
 
 def _endings(contents: bytes, is_text: bool) -> list[bytes]:
