@@ -54,4 +54,6 @@ def to_bytecode(text: str) -> bytes:
     version = stablehlo.get_version_from_compatibility_requirement(
         stablehlo.StablehloCompatibilityRequirement.WEEK_12
     )
+    if '"chlo.' in text:  # That form has no CHLO, which only JAX's serializer expands.
+        return bytes(importlib.import_module("jax.extend.mlir").serialize_portable_artifact(text, version))
     return bytes(stablehlo.serialize_portable_artifact_str(text, version))
