@@ -15,7 +15,7 @@ from torch_xla._internal.export.bundle import (
     StableHLOFunctionMeta,
     StableHLOModelBundle,
 )
-from torch_xla._internal.export.polymorphic import constraints, function
+from torch_xla._internal.export.polymorphic import constraints
 
 
 def convert(
@@ -28,8 +28,13 @@ def convert(
     """`inputs` are the model's own, flattened. The operators of the kept namespaces become custom calls."""
     state = {**program.state_dict, **program.constants}
     values, locations, constants = _arguments(program, state, inputs)
-    record = function.record if constraints.is_dynamic(program) and not fixes_sizes else fixed.record
-    recorded = record(program, values, kept_namespaces)
+    if constraints.is_dynamic(program) and not fixes_sizes:
+        # It imports Dynamo and SymPy, which would slow the start of a process that only loads an export.
+        from torch_xla._internal.export.polymorphic import function
+
+        recorded = function.record(program, values, kept_namespaces)
+    else:
+        recorded = fixed.record(program, values, kept_namespaces)
     locations += (InputLocation.constant(len(constants) + i) for i in range(len(recorded.constants)))
     in_spec, out_spec = program.call_spec
     meta = StableHLOFunctionMeta(

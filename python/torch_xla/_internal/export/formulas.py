@@ -26,7 +26,8 @@ _INFIX: dict[str, Callable[..., Any]] = {
     "or": operator.or_,
 }
 # PyTorch's versions also take its symbolic numbers.
-_OPERATIONS = _INFIX | {
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **_INFIX,
     "max": torch.sym_max,
     "min": torch.sym_min,
     "if": torch.sym_ite,

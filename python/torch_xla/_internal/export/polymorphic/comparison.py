@@ -59,4 +59,4 @@ def _are_close(x: Tensor, y: Tensor) -> bool:
     if not (x.is_floating_point() or x.is_complex()):
         return torch.equal(x, y)
     tolerance = max(1e-5, 2 * torch.finfo(x.dtype).eps)
-    return torch.allclose(x.cdouble(), y.cdouble(), tolerance, tolerance, equal_nan=True)
+    return torch.allclose(x.to(torch.cdouble), y.to(torch.cdouble), tolerance, tolerance, equal_nan=True)

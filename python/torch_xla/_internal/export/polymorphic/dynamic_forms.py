@@ -197,7 +197,7 @@ class _Conversion:
         """What `DynamicShapes.bind` checks, for other runtimes. Refining the shapes evaluates and removes it."""
         checks: list[tuple[Formula, str]] = []
         for each in shapes.dimensions:
-            ends = [("<=", each.min, each.name)] if each.min > 0 else []
+            ends: list[Formula] = [("<=", each.min, each.name)] if each.min > 0 else []
             ends += [("<=", each.name, each.max)] if each.max is not None else []
             checks += ((end, f"{each.name} must be {each.spelled_range}") for end in ends)
         for argument, shape in enumerate(shapes.input_shapes):

@@ -1,11 +1,13 @@
 """The function of an exported program that has dynamic dimensions."""
 
+import itertools
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from torch_xla._internal.export import formulas, recording
 from torch_xla._internal.export.bundle import VariableSignature
@@ -14,7 +16,7 @@ from torch_xla._internal.export.polymorphic import constraints, dynamic_forms, o
 from torch_xla._internal.export.polymorphic.graph import GraphWriter
 from torch_xla._internal.export.polymorphic.lowering import Lowering, type_of
 from torch_xla._internal.export.polymorphic.samples import Samples
-from torch_xla._internal.export.polymorphic.symbolic import NotPolymorphicError, Number
+from torch_xla._internal.export.polymorphic.symbolic import NotPolymorphicError, Number, Symbols
 from torch_xla._internal.export.polymorphic.writer import Array, ArrayType
 
 
@@ -42,17 +44,15 @@ def _record(
         writer.array(type_of(fake, known.symbols)) if isinstance(value, Tensor) else value
         for value, fake in zip(values, constraints.fake_inputs(program), strict=True)
     ]
-    functional = _without_writes(program)
-    names = (spec.arg.name for spec in program.graph_signature.input_specs)
-    by_name = dict(zip(names, arguments, strict=True))
-    given = [by_name[spec.arg.name] for spec in functional.graph_signature.input_specs]
+    functional = _without_writes(program, known.symbols)
+    by_source = dict(zip(_sources(program), arguments, strict=True))
+    given = [by_source.get(source) for source in _sources(functional)]
     written = GraphWriter(lowering, known.symbols).write(functional.graph_module, given)
     outputs = recording.user_outputs(functional, written)
     results = [each for each in outputs if isinstance(each, Array)]
     recording.check_results(results)
-    parameters = [each for each in arguments if isinstance(each, Array)] + [
-        each for _, each in writer.constants
-    ]
+    parameters = [each for each in arguments if isinstance(each, Array)]
+    parameters += (each for _, each in writer.constants)
     main = operations.Block(
         [each.value for each in parameters], writer.operations, [each.value for each in results]
     )
@@ -75,11 +75,28 @@ def _record(
     )
 
 
-def _without_writes(program: ExportedProgram) -> ExportedProgram:
+def _without_writes(program: ExportedProgram, symbols: Symbols) -> ExportedProgram:
     """Then each operator can be traced alone. It decomposes only those that may alias their operands."""
+
+    def shapes() -> list[Any]:
+        return [symbols.shape(x) for x in constraints.fake_inputs(program) if isinstance(x, Tensor)]
+
+    before = shapes()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch copies one of its own deprecated classes.
-        return program.run_decompositions({})
+        functional: ExportedProgram = program.run_decompositions({})
+    if shapes() != before:
+        raise NotPolymorphicError("PyTorch fixed a dimension's size while it removed the program's writes")
+    return functional
+
+
+def _sources(program: ExportedProgram) -> list[object]:
+    """Of the graph's arguments, in terms that both forms of a program share."""
+    positions = itertools.count()
+    return [
+        next(positions) if spec.kind == InputKind.USER_INPUT else spec.target
+        for spec in program.graph_signature.input_specs
+    ]
 
 
 def _signature(type: ArrayType, example: dict[str, int]) -> VariableSignature:

@@ -21,6 +21,7 @@ from torch_xla._internal.export.polymorphic.fitting import Fitter
 from torch_xla._internal.export.polymorphic.samples import Sample, Samples
 from torch_xla._internal.export.polymorphic.symbolic import NotPolymorphicError
 from torch_xla._internal.export.polymorphic.writer import Writer
+from torch_xla._internal.interop import mlir
 
 _MOST_ELEMENTS_RUN = 1 << 23
 _MOST_ELEMENTS = 2**31 - 1  # Beyond it, lowerings count with other integers.
@@ -50,16 +51,16 @@ class _Case:
 
 
 def generalize(call: Call, samples: Samples, writer: Writer, generator_state: Tensor) -> GeneralForm:
-    return _Generalization(call, writer).run(samples, generator_state)
+    return _Generalization(call, samples, writer).run(generator_state)
 
 
 class _Generalization:
-    def __init__(self, call: Call, writer: Writer) -> None:
-        self._call, self._writer = call, writer
+    def __init__(self, call: Call, samples: Samples, writer: Writer) -> None:
+        self._call, self._samples, self._writer = call, samples, writer
         self._conditions: list[Formula] = []
 
-    def run(self, samples: Samples, generator_state: Tensor) -> GeneralForm:
-        cases = self._trace(samples, generator_state)
+    def run(self, generator_state: Tensor) -> GeneralForm:
+        cases = self._trace(generator_state)
         ordinary = [case for case in cases if not case.is_degenerate] or cases
         [(form, _)] = collections.Counter(case.trace.form for case in ordinary).most_common(1)
         alike = [case for case in ordinary if case.trace.form == form]
@@ -72,11 +73,11 @@ class _Generalization:
         self._verify(text, first.constants, [case for case in cases if case.sample.is_served])
         return GeneralForm(block, first.constants, first.generator_state, self._conditions)
 
-    def _trace(self, samples: Samples, generator_state: Tensor) -> list[_Case]:
+    def _trace(self, generator_state: Tensor) -> list[_Case]:
         cases: list[_Case] = []
         seen = set()
         # Of the samples that look the same to this operator, one that is served and ordinary stands for all.
-        for sample in sorted(samples.all, key=lambda each: (not each.is_served, each.is_degenerate)):
+        for sample in sorted(self._samples.all, key=lambda each: (not each.is_served, each.is_degenerate)):
             values: tuple[float, ...] = ()
             try:
                 values = tuple(formulas.evaluate(each, sample.sizes) for each in self._call.variables)
@@ -89,7 +90,7 @@ class _Generalization:
                     )
             except _REFUSALS as error:
                 if sample.is_served:
-                    self._leave_out(sample, values, str(error), is_fatal=sample.sizes == samples.example)
+                    self._leave_out(sample, values, str(error))
         return cases
 
     def _with_holes(self, cases: Sequence[_Case]) -> str:
@@ -154,9 +155,7 @@ class _Generalization:
         modules = [(filled, constants), (case.trace.text, case.trace.constants)]
         return comparison.give_the_same_results(modules, operands, results)
 
-    def _leave_out(
-        self, sample: Sample, values: Sequence[float], reason: str, is_fatal: bool = False
-    ) -> None:
+    def _leave_out(self, sample: Sample, values: Sequence[float], reason: str) -> None:
         """An export may do without an operator's sizes of 0 and 1, and without no others."""
         small = {
             each: value for each, value in zip(self._call.variables, values, strict=False) if value in (0, 1)
@@ -165,10 +164,12 @@ class _Generalization:
         small = small or {
             name: sample.sizes[name] for name in sorted(names) if sample.sizes[name] < SMALLEST_TRACED
         }
-        if is_fatal or not small:
+        if not small or sample.sizes == self._samples.example:
             raise NotPolymorphicError(reason)
         self._conditions.append(formulas.fold("or", [("!=", each, value) for each, value in small.items()]))
 
 
 def _are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    return len(first) == len(second) and all(map(torch.equal, first, second))
+    return mlir.types_of(first) == mlir.types_of(second) and all(
+        torch.allclose(x, y, rtol=0, atol=0, equal_nan=True) for x, y in zip(first, second, strict=True)
+    )

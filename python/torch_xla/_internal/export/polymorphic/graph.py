@@ -42,6 +42,8 @@ class GraphWriter:
         expected = node.meta.get("val")
         if node.target is operator.getitem:
             return args[0][args[1]]
+        if node.target is torch.ops.higher_order.with_effects:
+            raise NotPolymorphicError(f"{args[1]} has a side effect")
         if node.target is torch.ops.aten._assert_scalar.default and isinstance(args[0], Number):
             self._lowering.samples.assume(args[0].formula, "the exported program")
         if recording.is_assertion(node.target):
@@ -50,7 +52,7 @@ class GraphWriter:
             return number_of(expected, self._symbols)
         types = [type_of(x, self._symbols) if isinstance(x, Tensor) else None for x in tree_leaves(expected)]
         if node.target is torch.ops.higher_order.cond:
-            return self._choose(*args, types=types)
+            return self._choose(types, *args)
         self._check(node)
         if isinstance(expected, Tensor):
             return self._lowering.lower(node.target, (args, kwargs), types)[0]
@@ -76,7 +78,7 @@ class GraphWriter:
         return like.is_contiguous() and at_example([fake.storage_offset()]) == [0]
 
     def _choose(
-        self, condition: Any, if_true: GraphModule, if_false: GraphModule, operands: Sequence[Any], types: Any
+        self, types: Any, condition: Any, if_true: GraphModule, if_false: GraphModule, operands: Sequence[Any]
     ) -> Any:
         if isinstance(condition, Number):
             attributes = f"value = dense<{self._writer.hole(condition.formula, 'i1')}> : tensor<i1>"

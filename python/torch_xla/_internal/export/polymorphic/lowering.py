@@ -70,7 +70,7 @@ class Lowering:
         given = [*(each.value for each in operands), *map(self.writer.constant, form.constants)]
         known = operations.by_name(form.block.parameters, given)
         values = iter(operations.copy_into(self.writer.operations, form.block, known, self.writer.fresh))
-        return [each and Array(next(values), each) for each in call.results]
+        return [Array(next(values), each) if each else None for each in call.results]
 
     def _general_form(self, call: Call) -> GeneralForm | NotPolymorphicError:
         """A model's layers repeat their calls. A random operator moves the generator on, and so is traced again."""
@@ -93,14 +93,14 @@ class Lowering:
         if function is None:
             raise refusal
         ordinary = [sample.sizes for sample in self.samples.served if not sample.is_degenerate]
+        # Equal or small sizes would invite guards that hold only for those.
+        hints = max(ordinary, key=lambda each: (len({*each.values()}), min(each.values())))
         environment = ShapeEnv(duck_shape=False)
         sizes = {
             name: environment.create_symintnode(
                 environment.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC), hint=size
             )
-            for name, size in max(
-                ordinary, key=lambda each: (len({*each.values()}), min(each.values()))
-            ).items()
+            for name, size in hints.items()
         }
         symbols = Symbols({size.node.expr: name for name, size in sizes.items()})  # type: ignore[union-attr]
         try:
@@ -114,13 +114,13 @@ class Lowering:
                     outputs = tree_leaves(function(*args, **kwargs))
             self._assume_guards(environment, symbols, ordinary, str(call.operator))
             arrays = dict(zip(map(id, fakes), operands, strict=True))
-            for step in steps.taken:
-                self._lower_step(*step, arrays, symbols)
+            for operator, arguments, results in steps.taken:
+                self._lower_step(operator, arguments, results, arrays, symbols)
             return [
-                each and Array(arrays[id(x)].value, each)
+                Array(arrays[id(x)].value, each) if each else None
                 for x, each in zip(outputs, call.results, strict=True)
             ]
-        except (NotPolymorphicError, RuntimeError, TypeError, ValueError, KeyError) as error:
+        except (NotPolymorphicError, RuntimeError, TypeError, ValueError, KeyError, AssertionError) as error:
             raise refusal from error
 
     def _assume_guards(

@@ -59,7 +59,7 @@ class Symbols:
         self._known: dict[Any, Formula] = dict(names)
 
     def of(self, number: Any) -> Formula:
-        return self.of_expression(number.node.expr) if isinstance(number, SYMBOLIC) else number  # type: ignore[no-any-return]
+        return self.of_expression(number.node.expr) if isinstance(number, SYMBOLIC) else number
 
     def shape(self, tensor: torch.Tensor) -> tuple[Formula, ...]:
         return tuple(map(self.of, tensor.shape))
@@ -103,11 +103,9 @@ def combine(operation: str, operands: list[Formula]) -> Formula:
         above, below = ratio
         down = apply("//", above, below)
         up = apply("-", 0, apply("//", apply("-", 0, above), below))
-        return {
-            "floor": down,
-            "ceil": up,
-            "trunc": down if below == 1 else apply("if", ("<", down, 0), up, down),
-        }[operation]
+        if operation == "floor" or below == 1:
+            return down
+        return up if operation == "ceil" else apply("if", apply("<", down, 0), up, down)
     return apply(operation, *operands)
 
 
