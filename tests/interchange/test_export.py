@@ -113,6 +113,15 @@ def test_an_export_of_format_1_still_opens():
     assert loaded(torch.tensor([1.0, 2.0])).tolist() == [14, 26]
 
 
+def test_fixed_shapes_are_saved_with_only_the_fields_of_format_1(saved):
+    def fields(folder):
+        meta = json.loads((folder / "functions/forward.meta").read_text())
+        return meta.keys(), meta["input_signature"][0].keys()
+
+    assert json.loads((saved[0] / "manifest.json").read_text())["format_version"] == 1
+    assert fields(saved[0]) == fields(Path(__file__).with_name("format_1"))
+
+
 def test_wrong_inputs_are_named(saved):
     loaded, ((x, pair), kwargs) = StableHLOGraphModule.load(saved[0]), mixed_inputs()
     with pytest.raises(
@@ -137,8 +146,8 @@ def test_a_damaged_file_is_refused_by_name(folder, name, damage):
 
 def test_a_later_format_is_refused(folder):
     manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         StableHLOGraphModule.load(folder)
 
 
@@ -168,6 +177,7 @@ def test_other_arguments_choose_the_dynamic_sizes():
     x = torch.randn(5, 2)
     exported = exported_program_to_stablehlo(program, StableHLOExportOptions(override_tracing_arguments=(x,)))
     torch.testing.assert_close(exported(x).cpu(), model(x))
+    assert "?" not in exported.get_stablehlo_text()
 
 
 class Calling(nn.Module):
@@ -177,6 +187,12 @@ class Calling(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+def test_a_special_function_has_bytecode():
+    exported = export(Calling(torch.erf), torch.ones(3))
+    assert "chlo.erf" in exported.get_stablehlo_text()
+    assert exported.get_stablehlo_bytecode().startswith(b"ML\xefR")
 
 
 def test_an_operator_without_a_lowering_is_named():
