@@ -17,6 +17,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/before_exit.h"
 #include "base/cgroup.h"
 #include "base/completion.h"
 #include "base/error.h"
@@ -29,6 +30,7 @@ constexpr size_t kBackgroundStackBytes = size_t{256} << 20;
 constexpr std::chrono::seconds kExitGrace(1);
 
 std::atomic<bool> is_forked_child = false;
+std::atomic<int> awaited_at_exit = 0;
 
 void* run_and_delete(void* work) {
   (*std::unique_ptr<std::function<void()>>(static_cast<std::function<void()>*>(work)))();
@@ -36,6 +38,8 @@ void* run_and_delete(void* work) {
 }
 
 void exit_at_once_if_busy(int status, void* /*unused*/) {
+  while (status == 0 && !forked() && awaited_at_exit > 0)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const auto deadline = std::chrono::steady_clock::now() + kExitGrace;
   while (Completion::unfinished() > 0) {
     if (forked() || std::chrono::steady_clock::now() > deadline) {
@@ -47,6 +51,9 @@ void exit_at_once_if_busy(int status, void* /*unused*/) {
 }
 
 }  // namespace
+
+FinishedBeforeExit::FinishedBeforeExit() { ++awaited_at_exit; }
+FinishedBeforeExit::~FinishedBeforeExit() { --awaited_at_exit; }
 
 void run_in_background(std::function<void()> work) {
   auto* const owned = new std::function<void()>(std::move(work));

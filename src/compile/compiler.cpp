@@ -9,6 +9,7 @@
 
 #include "base/attempt.h"
 #include "base/background.h"
+#include "base/before_exit.h"
 #include "base/metrics.h"
 #include "base/process.h"
 #include "base/settings.h"
@@ -114,7 +115,9 @@ size_t Compiler::cached_programs() const {
 std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, tape::Graph graph) {
   const std::scoped_lock lock(mutex_);
   auto program = std::make_shared<Program>(with_options(graph_key), graph.family(), graph.partitions);
-  auto work = [this, program, options = options_, disk = disk_, graph = std::move(graph)] {
+  // Nothing may be waiting for it, but the next process will want it.
+  auto awaited = disk_ ? std::make_shared<const process::FinishedBeforeExit>() : nullptr;
+  auto work = [this, program, awaited, options = options_, disk = disk_, graph = std::move(graph)] {
     const int64_t began = timeline::start();
     std::optional<Error> error = error_of([&] { build(graph, options, disk.get(), *program); });
     // The compiler frees hundreds of megabytes after a large program, in pieces that the C library would

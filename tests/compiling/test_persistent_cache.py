@@ -138,3 +138,18 @@ def test_ranks_that_come_to_a_program_together_compile_it_once(tmp_path):
         code, XLA_PERSISTENT_CACHE_PATH=str(tmp_path), CPU_NUM_DEVICES="2", LAZULI_COMPILE="always"
     )
     assert done.stdout.split() == ["1", "1"] and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.slow
+def test_a_compile_in_the_background_is_stored_before_the_exit(tmp_path):
+    code = """
+        import torch, torch_xla, torch_xla.debug.metrics as met
+        for _ in range(3):
+            x = torch.ones(9).to("xla")
+            for _ in range(300):
+                x = x.sin().cumsum(0)
+            x.cpu()
+        print(met.counter_value("BackgroundCompile"), met.counter_value("Replay"))
+    """
+    outputs = [run_python(code, XLA_PERSISTENT_CACHE_PATH=str(tmp_path)).stdout.split() for _ in range(2)]
+    assert outputs == [["1", "3"], ["None", "None"]]
