@@ -84,7 +84,7 @@ def test_a_compiled_function_whose_sizes_turn_out_to_vary_is_padded():
         expected = (1 - (x @ model.weight.cpu().T + model.bias.cpu()).tanh() ** 2).sum(0)
         torch.testing.assert_close(model.bias.grad.cpu(), expected.detach())
         counts.append(compiles())
-    assert counts[3] == counts[-1]
+    assert counts[4] == counts[-1]
 
 
 @on_devices()

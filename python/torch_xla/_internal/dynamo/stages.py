@@ -15,6 +15,7 @@ from torch_xla._internal.tracing.cache import TraceCache
 from torch_xla._internal.tracing.structure import is_on_device
 
 _Values = dict[fx.Node, Any]
+_MOST_TRACED_SIZES = 2  # Such as one for training and one for evaluation.
 
 
 class _UntraceableError(Exception):
@@ -50,7 +51,8 @@ class _TracedStage(_Stage):
         super().__init__(interpreter, nodes)
         self._device = device
         self._cache = TraceCache()
-        self._traced_sizes: list[Any] | None = None
+        self._traced_sizes: list[list[int]] = []
+        self._is_padded = False
         inside = set(nodes)
         wanted = {node for node in nodes if not inside.issuperset(node.users)}
         for node in reversed(nodes):
@@ -82,19 +84,25 @@ class _TracedStage(_Stage):
             self._run_node(node, values)
 
     def _sizes_vary(self, inputs: list[Any]) -> bool:
-        """A traced call cannot be padded, so only the first sizes of dynamic dimensions are traced, unless marked."""
+        """A traced call cannot be padded, so only a few sizes of dynamic dimensions are traced, and no marked ones."""
         if not self._dynamic_dims or _XLAC.is_tracing():
             return False
+        tensors = [inputs[i] for i, _ in self._dynamic_dims]
         sizes = [inputs[i].size(dim) for i, dim in self._dynamic_dims]
-        if self._traced_sizes is None:
-            is_marked = any(
-                _XLAC.has_cell(inputs[i]) and _XLAC.is_varying(inputs[i]) for i, _ in self._dynamic_dims
-            )
-            self._traced_sizes = [] if is_marked else sizes
-        for (i, dim), size, traced in zip(self._dynamic_dims, sizes, self._traced_sizes, strict=False):
-            if size != traced:
+        if sizes in self._traced_sizes:
+            return False
+        self._is_padded = (
+            self._is_padded
+            or len(self._traced_sizes) == _MOST_TRACED_SIZES
+            or any(_XLAC.has_cell(x) and _XLAC.is_varying(x) for x in tensors)
+        )
+        if not self._is_padded:
+            self._traced_sizes.append(sizes)
+            return False
+        for (i, dim), *seen in zip(self._dynamic_dims, sizes, *self._traced_sizes, strict=True):
+            if len(set(seen)) > 1:
                 varying_sizes.mark(inputs[i], dim)
-        return sizes != self._traced_sizes
+        return True
 
     def _record(self, inputs: list[Any]) -> list[Any]:
         values = dict(zip(self._inputs, inputs, strict=True))

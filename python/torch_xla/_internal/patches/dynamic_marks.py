@@ -10,6 +10,6 @@ from torch_xla._internal.device import varying_sizes
 
 def mark_on_device_too(mark: Callable[..., None], t: Any, index: Any, **options: Any) -> None:
     mark(t, index, **options)
-    if isinstance(t, torch.Tensor) and t.is_xla:
+    if isinstance(t, torch.Tensor) and t.device.type == "xla":
         for dim in index if isinstance(index, list | tuple) else [index]:
             varying_sizes.mark(t, dim, largest=options.get("max"))
