@@ -41,6 +41,7 @@ def environment_for(device: str, site: Path | None) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(str(folder) for folder in path if folder),
         "PJRT_DEVICE": device,
         "LAZULI_COMPILE": "always",  # A replay would check PyTorch, and not the device.
+        "LAZULI_BUCKETS": "never",  # But for the check of that.
         "HF_HUB_OFFLINE": "1",
     }
 

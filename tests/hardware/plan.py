@@ -64,6 +64,7 @@ def checks_for(device: str, site: Path | None) -> list[Check]:
         *_operators("matmuls", "convolutions", "attention", "normalization", "elementwise", "indexing"),
         _values("errors", "runtime.errors"),
         _values("threads", "runtime.threads"),
+        _values("buckets", "runtime.buckets"),
         *([_check("memory shared with PyTorch", "runtime.sharing_with_cuda")] if device == "CUDA" else []),
         _check("doctor", "runtime.doctor"),
         *_speed(device, "bfloat16", "gpt_large", "resnet_large"),

@@ -112,15 +112,15 @@ def test_a_device_that_does_not_start_ends_the_run(tmp_path):
 
 
 ALL_VALUES = ["transfers", "training", "operators", "errors", "threads", "SPMD", "cache", "doctor"]
-ALL_VALUES += ["offloading", "float8", "kernels"]
+ALL_VALUES += ["offloading", "float8", "kernels", "buckets"]
 
 
 @pytest.mark.parametrize(
     ("name", "only", "passed"),
     [
         ("cuda", ["errors", "threads", "matmuls"], 4),
-        pytest.param("cuda", ALL_VALUES, 28, marks=pytest.mark.slow),
-        pytest.param("tpu", ALL_VALUES, 28, marks=pytest.mark.slow),
+        pytest.param("cuda", ALL_VALUES, 29, marks=pytest.mark.slow),
+        pytest.param("tpu", ALL_VALUES, 29, marks=pytest.mark.slow),
     ],
 )
 def test_the_stand_in_passes(tmp_path, name, only, passed):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.utils.dlpack
@@ -90,6 +91,24 @@ def threads() -> None:
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         for device in each_device():
             assert list(pool.map(count, [device] * 3)) == [[20, 0, 40]] * 3
+
+
+def buckets() -> None:
+    """A cache that grows stays padded on the device, and is moved when it outgrows its bucket."""
+
+    def attend(cache: torch.Tensor, token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        cache = torch.cat([cache, token], 1)
+        return cache, ((cache * token).sum(2, keepdim=True).softmax(1) * cache).mean(1)
+
+    on_cpu = torch.randn(2, 120, 8)
+    on_xla = on_cpu.to("xla")
+    metrics.clear_all()
+    with mock.patch.dict(os.environ, LAZULI_BUCKETS="auto"):
+        for token in torch.randn(20, 2, 1, 8):
+            (on_cpu, expected), (on_xla, found) = attend(on_cpu, token), attend(on_xla, token.to("xla"))
+            torch.testing.assert_close(found.cpu(), expected)
+    assert torch.equal(on_xla.cpu(), on_cpu)
+    assert metrics.counter_value("PaddedLaunch") and not metrics.counter_value("PaddingRefused")
 
 
 def sharing_with_cuda() -> Result:
