@@ -4,6 +4,7 @@ Run it with `tests` on the path. Each measurement has a process of its own, so t
 """
 
 import copy
+import itertools
 import multiprocessing
 import os
 import random
@@ -83,10 +84,7 @@ def first_run() -> tuple[int, float]:
     widths = [32, 64, 96, 128, 200, 256, 300, 10]
     with torch.device("xla"):
         model = nn.Sequential(
-            *(
-                nn.Sequential(nn.Linear(a, b), nn.LayerNorm(b))
-                for a, b in zip(widths, widths[1:], strict=False)
-            )
+            *(nn.Sequential(nn.Linear(a, b), nn.LayerNorm(b)) for a, b in itertools.pairwise(widths))
         )
     torch_xla.sync()
     for parameter in model.parameters():

@@ -105,14 +105,21 @@ void choose_donations(Graph& graph, const std::vector<bool>& is_free) {
 }
 
 void pad_boundary(PaddedGraph& padded, Variation& variation) {
+  const auto padding_of = [&](int32_t value, bool is_offloaded) {
+    Padding padding = variation.padding_of(value);
+    // A copy with other padding would be made in the device's memory.
+    require(padding.empty() || !is_offloaded,
+            "a tensor whose size varies stays offloaded between two programs");
+    return padding;
+  };
   for (int32_t i = 0; i < std::ssize(padded.graph.inputs); ++i) {
-    const Padding padding = variation.padding_of(~i);
+    const Padding padding = padding_of(~i, padded.graph.inputs[i].is_offloaded);
     if (!padding.empty()) padded.varying_inputs.push_back({~i, std::make_shared<const Padding>(padding)});
     padded.inputs.push_back(tape::unless_empty(padding));
     padded.graph.inputs[i].type = padded_type(padded.graph.inputs[i].type, padded.inputs.back());
   }
   for (const Graph::Output& output : padded.graph.outputs)
-    padded.outputs.push_back(tape::unless_empty(variation.padding_of(output.value)));
+    padded.outputs.push_back(tape::unless_empty(padding_of(output.value, output.is_offloaded)));
 }
 
 }  // namespace

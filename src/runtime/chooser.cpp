@@ -218,7 +218,6 @@ std::shared_ptr<const Program> Chooser::compile_exact(const Occasion& occasion, 
   auto program = start(occasion.key, graph, is_waited_for);
   if (!program) return nullptr;
   occasion.is_new ? explainer_.note_compile(graph, graphs_) : explainer_.note_part(graph);
-  if (is_small(graph)) small_compiles_ = std::min(small_compiles_ + 1, kSmallCompilesOnDevice);
   next_debut_ = occasion.key;
   return program;
 }
@@ -254,6 +253,7 @@ void Chooser::prepare(const Graph& graph) {
 
 void Chooser::note_launch(int64_t execution, const tape::BoundGraph& bound, const Hash& key) {
   if (std::exchange(next_debut_, std::nullopt) != key) return;
+  if (is_small(bound.graph)) small_compiles_ = std::min(small_compiles_ + 1, kSmallCompilesOnDevice);
   debuts_.push_front({execution, bound.graph, key, bound.is_free, sources_of(bound)});
   if (debuts_.size() > kDebutsRemembered) debuts_.pop_back();
 }

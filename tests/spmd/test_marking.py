@@ -142,7 +142,7 @@ def test_the_partitioner_chooses_for_a_result():
 def test_an_operator_that_falls_back_sees_the_whole_tensor():
     whole = (numbered(5, 6) % 3).long()
     assert_close(sharded(whole, "x", "y").nonzero(), whole.nonzero())
-    assert_close(sharded(whole, "x", "y").histogram(3), whole.histogram(3))
+    assert_close(sharded(whole.float(), "x", "y").histogram(3).hist, whole.float().histogram(3).hist)
     assert met.executed_fallback_ops() == ["aten::histogram"]
 
 
