@@ -79,13 +79,28 @@ class Rewrites {
 
   virtual Value sum(Value /*x*/, const Dims& /*axes*/) { return {}; }
   virtual Value float_extreme(Value /*x*/, const Dims& /*axes*/, bool /*is_maximum*/) { return {}; }
+  // int64, without that axis.
+  virtual Value argmax(Value /*x*/, int64_t /*axis*/) { return {}; }
   virtual Value random_bits(Value /*key*/, const Type& /*type*/) { return {}; }
 
   // Given the sine or cosine that was just computed, and gives it back.
   virtual Value trigonometric(Value result) { return result; }
 
+  // Likewise for the sum of two tensors.
+  virtual Value addition(Value result) { return result; }
+
+  // x with the slices of `source` at int64 positions along an axis. Those out of range are skipped.
+  virtual Value replace_slices(Value /*x*/, int64_t /*axis*/, Value /*positions*/, Value /*source*/) {
+    return {};
+  }
+
   // Over the last axis of x and the one before the last of y. A bias is for each column.
   virtual Value matmul(Value /*x*/, Value /*y*/, Value /*bias*/) { return {}; }
+
+  // Of a matrix and weights (q - 8) * scale + zero. Those are bytes, [panel, row, j], with a panel's column j
+  // in the low half and as far beyond its middle in the high. Scales and zeros are [group of rows, column,
+  // 2].
+  virtual Value int4_matmul(Value /*x*/, Value /*panels*/, Value /*scales_and_zeros*/) { return {}; }
 
   virtual Value convolution(const ConvolutionGeometry& /*geometry*/, Value /*x*/, Value /*weight*/,
                             Value /*bias*/) {

@@ -1,6 +1,7 @@
 // `x[i, :, j]` and `x[i, :, j] = y`, where i and j are tensors.
 #include <algorithm>
 
+#include "hlo/rewrites.h"
 #include "lower/lowering.h"
 #include "lower/scan.h"
 
@@ -102,6 +103,13 @@ Value index_put(Value x, const Indices& indices, Value values, bool accumulate) 
     return put_through_mask(x, mask - indices.begin(), *mask, values, combine);
   const Selection selection(x, indices);
   values = broadcast_to(values, pick(selection.gathered_dims, selection.order));
+  if (!accumulate && selection.axes.size() == 1) {
+    const Value positions = flatten(selection.coordinates);
+    const int64_t axis = selection.axes[0];
+    const Value own = rewrites().replace_slices(x, axis, positions,
+                                                reshape(values, resized(x.dims(), axis, positions.numel())));
+    if (own.defined()) return own;
+  }
   return scatter(x, selection.coordinates, selection.axes,
                  transpose(values, inverse_permutation(selection.order)), combine);
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "hlo/loop.h"
+#include "hlo/rewrites.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -18,7 +19,7 @@ Value scaled(Value x, Value alpha) {
   return x * alpha;
 }
 
-Value add(Value x, Value y, Special<1.0> alpha) { return x + scaled(y, alpha); }
+Value add(Value x, Value y, Special<1.0> alpha) { return rewrites().addition(x + scaled(y, alpha)); }
 LOWER(add, kPointwise);
 
 void refuse_bools(std::span<const DType> dtypes) {

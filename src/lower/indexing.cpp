@@ -1,6 +1,7 @@
 // Reads and writes at positions that a tensor gives along one dimension.
 #include <algorithm>
 
+#include "hlo/rewrites.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -66,9 +67,14 @@ Value index_add(Value x, int64_t dim, AsIs index, Value source, Special<1.0> alp
 LOWER(index_add, Promote::kSame, Strides::kContiguous, Overlap::kRefusedWithOthers);
 
 Value index_copy(Value x, int64_t dim, AsIs index, Value source) {
-  return slice_writer(x, dim, index, source)(x, source, replace);
+  require(source.dtype() == x.dtype(), "self and source expected to have the same dtype, but got {} and {}",
+          x.dtype(), source.dtype());
+  const Writer write = slice_writer(x, dim, index, source);
+  const Value own =
+      rewrites().replace_slices(x, wrap_axis(dim, x.rank()), flatten(convert(index, DType::kInt64)), source);
+  return own.defined() ? own : write(x, source, replace);
 }
-LOWER(index_copy, Promote::kSame, Strides::kContiguous, Overlap::kRefusedWithOthers);
+LOWER(index_copy, Strides::kContiguous, Overlap::kRefusedWithOthers);
 
 Value index_reduce(Value x, int64_t dim, AsIs index, Value source, const std::string& reduction,
                    bool include_self) {

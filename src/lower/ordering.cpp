@@ -1,6 +1,7 @@
 // Extremes and their positions.
 #include "lower/ordering.h"
 
+#include "hlo/rewrites.h"
 #include "lower/lowering.h"
 #include "lower/reduction.h"
 
@@ -56,6 +57,10 @@ LOWER_AS("min", extreme_along<kMin>, Strides::kContiguous);
 template <Extreme kExtreme>
 Value position_of(Value x, std::optional<int64_t> dim, bool keepdim) {
   require(x.dtype() != DType::kBool, "does not support bool input");
+  if (kExtreme == kMax && dim && x.rank() > 0) {
+    const Value own = rewrites().argmax(x, wrap_axis(*dim, x.rank()));
+    if (own.defined()) return reshape(own, of_something(x, {*dim}, keepdim).dims);
+  }
   if (dim) return extreme_along<kExtreme>(x, *dim, keepdim)[1];
   require(x.numel() > 0, ErrorKind::kIndex, "Expected reduction dim to be specified for input.numel() == 0.");
   return reshape(extreme_along<kExtreme>(flatten(x), 0, false)[1], Dims(keepdim ? x.rank() : 0, 1));

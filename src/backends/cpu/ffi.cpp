@@ -170,18 +170,31 @@ XLA_FFI_Error* handle_partition_id(XLA_FFI_CallFrame* frame) {
 }
 
 // In the order of hlo::Kernel.
-constexpr std::array<XLA_FFI_Handler*, kKernelTargets.size()> kHandlers{
-    handle<matmul>,         handle<convolution>,
-    handle<input_gradient>, handle<filter_gradient>,
-    handle<attention>,      handle<attention_gradient>,
-    handle<layer_norm>,     handle<layer_norm_gradient>,
-    handle<softmax>,        handle<column_sums>,
-    handle<column_moments>, handle<adam>,
-    handle<random_bits>,    handle<trsm>,
-    handle<potrf>,          handle<getrf>,
-    handle<geqrf>,          handle<orgqr>,
-    handle<ormqr>,          handle<syevd>,
-    handle<gesdd>};
+constexpr std::array<XLA_FFI_Handler*, kKernelTargets.size()> kHandlers{handle<matmul>,
+                                                                        handle<few_rows_matmul>,
+                                                                        handle<convolution>,
+                                                                        handle<input_gradient>,
+                                                                        handle<filter_gradient>,
+                                                                        handle<attention>,
+                                                                        handle<attention_gradient>,
+                                                                        handle<few_queries_attention>,
+                                                                        handle<layer_norm>,
+                                                                        handle<layer_norm_gradient>,
+                                                                        handle<softmax>,
+                                                                        handle<argmax>,
+                                                                        handle<column_sums>,
+                                                                        handle<column_moments>,
+                                                                        handle<adam>,
+                                                                        handle<replace_slices>,
+                                                                        handle<random_bits>,
+                                                                        handle<trsm>,
+                                                                        handle<potrf>,
+                                                                        handle<getrf>,
+                                                                        handle<geqrf>,
+                                                                        handle<orgqr>,
+                                                                        handle<ormqr>,
+                                                                        handle<syevd>,
+                                                                        handle<gesdd>};
 
 }  // namespace
 

@@ -12,6 +12,11 @@ enum class Kernel : uint8_t {
   // x, y and maybe a bias for each column. Numbers: whether x, and y, is stored with its last two axes
   // swapped. They may all be bfloat16.
   kMatmul,
+  // x, weights, and those that there are of scales, zeros and a bias. Numbers: whether the weights are
+  // transposed,
+  // their Scaling, the length of a group, and whether to multiply in bfloat16. See streaming/loops.h for the
+  // formats. The result is float32 or bfloat16, or for an x of int8, int32.
+  kFewRowsMatmul,
   // Images and filters have their channels last. Numbers: the groups, then the strides, padding and
   // dilations. With one group, they may all be bfloat16.
   kConvolution,     // x, filter and maybe a bias -> y
@@ -22,16 +27,24 @@ enum class Kernel : uint8_t {
   // are.
   kAttention,          // query, key, value -> result, logsumexp
   kAttentionGradient,  // gradient, query, key, value, result, logsumexp -> the query's, key's and value's
+  // The scale, query, key, value, and maybe a mask with an entry for each key -> result, logsumexp. The
+  // arrays may be
+  // bfloat16, and heads may share keys. Numbers: whether the key, and the value, is [batch, position, head,
+  // feature].
+  kFewQueriesAttention,
   // Over the rows of a matrix.
   kLayerNorm,          // x, weight, bias, epsilon -> y, mean, 1 / deviation
   kLayerNormGradient,  // gradient, x, mean, 1 / deviation, weight -> x's, the weight's, the bias's
   kSoftmax,            // Numbers: whether to give the logarithm.
+  kArgmax,             // x, which may be bfloat16 -> int64 positions
   // Over the columns of a matrix, which may be bfloat16.
   kColumnSums,     // x -> its sums; or x, y, center -> those, and the sums of x * (y - center)
   kColumnMoments,  // x -> mean, variance
   // The parameters, means and squares, which it updates in place; the gradients; and the two tables of
   // adam.cpp.
   kAdam,
+  // x of any dtype, which it updates in place; int64 positions; and a slice for each. Numbers: the axis.
+  kReplaceSlices,
   kRandomBits,  // A uint64 key -> unsigned words of 32 or 64 bits.
   // LAPACK's routines, in any of its dtypes. hlo/rewrites.h gives the operands and results, and the numbers
   // are the options there. The first has one more: whether A is stored with its last two axes swapped.
@@ -45,18 +58,31 @@ enum class Kernel : uint8_t {
   kGesdd,
 };
 
-constexpr auto kKernelTargets =
-    std::to_array<std::string_view>({"lazuli_matmul",         "lazuli_convolution",
-                                     "lazuli_input_gradient", "lazuli_filter_gradient",
-                                     "lazuli_attention",      "lazuli_attention_gradient",
-                                     "lazuli_layer_norm",     "lazuli_layer_norm_gradient",
-                                     "lazuli_softmax",        "lazuli_column_sums",
-                                     "lazuli_column_moments", "lazuli_adam",
-                                     "lazuli_random_bits",    "lazuli_trsm",
-                                     "lazuli_potrf",          "lazuli_getrf",
-                                     "lazuli_geqrf",          "lazuli_orgqr",
-                                     "lazuli_ormqr",          "lazuli_syevd",
-                                     "lazuli_gesdd"});
+constexpr auto kKernelTargets = std::to_array<std::string_view>({"lazuli_matmul",
+                                                                 "lazuli_few_rows_matmul",
+                                                                 "lazuli_convolution",
+                                                                 "lazuli_input_gradient",
+                                                                 "lazuli_filter_gradient",
+                                                                 "lazuli_attention",
+                                                                 "lazuli_attention_gradient",
+                                                                 "lazuli_few_queries_attention",
+                                                                 "lazuli_layer_norm",
+                                                                 "lazuli_layer_norm_gradient",
+                                                                 "lazuli_softmax",
+                                                                 "lazuli_argmax",
+                                                                 "lazuli_column_sums",
+                                                                 "lazuli_column_moments",
+                                                                 "lazuli_adam",
+                                                                 "lazuli_replace_slices",
+                                                                 "lazuli_random_bits",
+                                                                 "lazuli_trsm",
+                                                                 "lazuli_potrf",
+                                                                 "lazuli_getrf",
+                                                                 "lazuli_geqrf",
+                                                                 "lazuli_orgqr",
+                                                                 "lazuli_ormqr",
+                                                                 "lazuli_syevd",
+                                                                 "lazuli_gesdd"});
 
 // Its handler gets the encoded collective as its numbers.
 constexpr std::string_view kCollectiveCallTarget = "lazuli_collective";

@@ -6,6 +6,7 @@
 #include <xla/ffi/api/ffi.h>
 
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <thread>
@@ -60,6 +61,10 @@ struct Job {
   void work() {
     if (next >= count) return;
     const PlainAten plainly;
+    take_tasks();
+  }
+
+  void take_tasks() {
     for (int64_t index = next++; index < count; index = next++) {
       try {
         (*task)(index);
@@ -69,6 +74,42 @@ struct Job {
       ++finished;
     }
   }
+
+  void wait() const {
+    while (finished < count) std::this_thread::yield();
+    if (failure) std::rethrow_exception(failure);
+  }
+};
+
+// Where brief jobs wait for the helpers that are awake.
+class Board {
+ public:
+  void post(std::shared_ptr<Job> job) {
+    latest_ = std::move(job);
+    ++posts_;
+  }
+
+  // Whether one more helper is needed, to have so many. It then counts until its `help` ends.
+  bool enlist(int64_t wanted) {
+    int64_t now = helpers_;
+    return now < wanted && helpers_.compare_exchange_strong(now, now + 1);
+  }
+
+  void help() {
+    static const std::chrono::microseconds kLongestWait{getenv("LINGER") ? atoi(getenv("LINGER")) : 50};
+    for (uint64_t seen = 0; posts_ != seen;) {
+      seen = posts_;
+      latest_.load()->take_tasks();
+      const auto until = std::chrono::steady_clock::now() + kLongestWait;
+      while (posts_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    }
+    --helpers_;
+  }
+
+ private:
+  std::atomic<std::shared_ptr<Job>> latest_;
+  std::atomic<uint64_t> posts_ = 0;
+  std::atomic<int64_t> helpers_ = 0;
 };
 
 }  // namespace
@@ -80,8 +121,17 @@ void Pool::run(int64_t count, const std::function<void(int64_t)>& task) const {
   for (int64_t helper = 1; helper < std::min(count, threads_); ++helper)
     pool_.Schedule([job] { job->work(); });
   job->work();
-  while (job->finished < count) std::this_thread::yield();
-  if (job->failure) std::rethrow_exception(job->failure);
+  job->wait();
+}
+
+void Pool::run_briefly(int64_t count, const std::function<void(int64_t)>& task) const {
+  static auto& board = *new Board;
+  if (count == 1) return task(0);
+  const auto job = std::make_shared<Job>(count, &task);
+  board.post(job);
+  while (board.enlist(std::min(count, threads_) - 1)) pool_.Schedule([] { board.help(); });
+  job->take_tasks();
+  job->wait();
 }
 
 void Pool::run_ranges(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& task) const {

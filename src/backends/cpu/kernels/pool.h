@@ -26,6 +26,10 @@ class Pool {
   void run_ranges(int64_t count, int64_t cost,
                   const std::function<void(int64_t first, int64_t end)>& task) const;
 
+  // For tasks of a few microseconds, which call no ATen and are soon followed by others. The helpers stay
+  // awake for those a little while, since waking one takes as long as a task.
+  void run_briefly(int64_t count, const std::function<void(int64_t)>& task) const;
+
  private:
   xla::ffi::ThreadPool& pool_;
   int64_t threads_;

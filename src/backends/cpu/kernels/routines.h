@@ -30,17 +30,21 @@ struct Call {
 
 void matmul(const Call& call);
 void narrow_matmul(const Call& call);  // What `matmul` does with bfloat16.
+void few_rows_matmul(const Call& call);
 void convolution(const Call& call);
 void input_gradient(const Call& call);
 void filter_gradient(const Call& call);
 void attention(const Call& call);
 void attention_gradient(const Call& call);
+void few_queries_attention(const Call& call);
 void layer_norm(const Call& call);
 void layer_norm_gradient(const Call& call);
 void softmax(const Call& call);
+void argmax(const Call& call);
 void column_sums(const Call& call);
 void column_moments(const Call& call);
 void adam(const Call& call);
+void replace_slices(const Call& call);
 void random_bits(const Call& call);
 void trsm(const Call& call);
 void potrf(const Call& call);

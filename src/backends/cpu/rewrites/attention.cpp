@@ -1,6 +1,7 @@
 // Attention on ATen's flash kernels.
 #include <algorithm>
 
+#include "backends/cpu/rewrites/few_queries.h"
 #include "backends/cpu/rewrites/rewrites.h"
 #include "hlo/elementwise.h"
 #include "hlo/shape.h"
@@ -59,6 +60,7 @@ Values with_kernel(KernelCalls& kernels, Kernel kernel, const AttentionOperands&
 }  // namespace
 
 Values Rewrites::attention(const AttentionOperands& operands) {
+  if (Values results = attention_of_few_queries(kernels_, operands); !results.empty()) return results;
   const Values arrays = arrays_for(kernels_, operands);
   if (arrays.empty()) return {};
   const Value rows = full(0, {DType::kFloat32, pick(operands.query.dims(), {0, 1, 2})});

@@ -72,6 +72,7 @@ std::string foreign_call_attributes(std::string_view target, const Dims& numbers
 Values KernelCalls::call(Kernel kernel, const Values& operands, const std::vector<Type>& results,
                          const Dims& numbers, size_t in_place) {
   if (!are_on()) return call_on_parts(*this, kernel, operands, results, numbers);
+  has_few_rows_ |= kernel == Kernel::kFewRowsMatmul;
   const std::string_view target = kKernelTargets.at(static_cast<size_t>(kernel));
   return results_of(
       Builder::current().add({"stablehlo.custom_call", operands, results,

@@ -35,6 +35,8 @@ class KernelCalls {
   hlo::DType matmul_dtype(hlo::DType dtype);
   bool multiplies_bfloat16() const { return multiplies_bfloat16_; }
 
+  bool has_few_rows() const { return has_few_rows_; }
+
   // The first `in_place` results take the memory of the operands at their positions.
   hlo::Values call(Kernel kernel, const hlo::Values& operands, const std::vector<hlo::Type>& results,
                    const hlo::Dims& numbers = {}, size_t in_place = 0);
@@ -42,6 +44,7 @@ class KernelCalls {
  private:
   Splits splits_;
   bool multiplies_bfloat16_ = false;
+  bool has_few_rows_ = false;  // Whether some matmul has had them.
 };
 
 // What x was widened from, if that is bfloat16, and else x. A kernel that reads both then needs no wide copy.

@@ -1,6 +1,8 @@
 // Matmuls on our kernel.
 #include <algorithm>
 
+#include "backends/cpu/rewrites/few_rows.h"
+#include "backends/cpu/rewrites/origins.h"
 #include "backends/cpu/rewrites/rewrites.h"
 #include "hlo/elementwise.h"
 #include "hlo/shape.h"
@@ -21,11 +23,27 @@ bool suits_kernel(Value x, Value y) {
          pick(x.dims(), batch) == pick(y.dims(), batch);
 }
 
+// The matrix that y is a batch of, if it is. PyTorch repeats a layer's weights so for an x that is a slice.
+Value shared_matrix(Value x, Value y) {
+  const Node& node = y.node();
+  if (x.rank() != 3 || y.rank() != 3 || x.size(0) != y.size(0)) return {};
+  const Dims dims{y.size(1), y.size(2)};
+  if (y.size(0) == 1) return reshape(y, dims);
+  const auto repeated = node.op == "stablehlo.broadcast_in_dim" ? repetition_in(y) : std::nullopt;
+  return repeated && repeated->outer == 1 && repeated->count == y.size(0) ? reshape(repeated->source, dims)
+                                                                          : Value();
+}
+
 }  // namespace
 
 Value Rewrites::matmul(Value x, Value y, Value bias) {
+  if (const Value shared = kernels_.are_on() ? shared_matrix(x, y) : Value(); shared.defined()) {
+    const Value rows = matmul(reshape(x, {x.size(0) * x.size(1), x.size(2)}), shared, bias);
+    if (rows.defined()) return reshape(rows, {x.size(0), x.size(1), y.size(2)});
+  }
   const bool may_call =
       kernels_.are_on() || kernels_.split_axis(x) != kNotSplit || kernels_.split_axis(y) != kNotSplit;
+  if (const Value streamed = matmul_of_few_rows(kernels_, x, y, bias); streamed.defined()) return streamed;
   if (!may_call || !suits_kernel(x, y)) return {};
   const DType dtype = kernels_.matmul_dtype(x.dtype());
   Type type{dtype, x.dims()};

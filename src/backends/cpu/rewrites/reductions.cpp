@@ -77,6 +77,15 @@ Value Rewrites::float_extreme(Value x, const Dims& axes, bool is_maximum) {
                 [&](Value a, Value b) { return select((is_maximum ? a > b : a < b) | is_nan(a), a, b); });
 }
 
+// XLA's own is a scalar loop.
+Value Rewrites::argmax(Value x, int64_t axis) {
+  constexpr int64_t kShortestRow = 1024;
+  if (!kernels_.are_on() || axis != x.rank() - 1 || x.size(axis) < kShortestRow || x.numel() == 0 ||
+      (x.dtype() != DType::kFloat32 && x.dtype() != DType::kBFloat16))
+    return {};
+  return kernels_.call(Kernel::kArgmax, {unwidened(x)}, {{DType::kInt64, pick(x.dims(), range(0, axis))}})[0];
+}
+
 void Rewrites::note_function(const Builder& builder) {
   LoopGuard::note_function(builder);
   std::unordered_map<const Node*, int64_t> behind;

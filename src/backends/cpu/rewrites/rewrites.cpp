@@ -1,4 +1,5 @@
 #include "backends/cpu/rewrites/rewrites.h"
+#include "backends/cpu/rewrites/origins.h"
 #include "hlo/barrier.h"
 #include "hlo/collective.h"
 #include "hlo/elementwise.h"
@@ -30,6 +31,24 @@ Value Rewrites::random_bits(Value key, const Type& type) {
 // for each copy too.
 Value Rewrites::trigonometric(Value result) {
   return kernels_.suit(result) ? behind_barrier({result})[0] : result;
+}
+
+// XLA would add a residual stream up again, from the first layer on, in every loop that reads it. Beside
+// matmuls of few rows that shows.
+Value Rewrites::addition(Value result) {
+  const auto is_sum = [](Value x) { return elements_of(x).node().op == "stablehlo.add"; };
+  const bool goes_on = kernels_.has_few_rows() && is_float(result.dtype()) && result.rank() > 1 &&
+                       is_sum(result) && std::ranges::any_of(result.node().operands, is_sum);
+  return goes_on ? behind_barrier({result})[0] : result;
+}
+
+// XLA's scatter transposes the whole of x there and back, and widens bfloat16.
+Value Rewrites::replace_slices(Value x, int64_t axis, Value positions, Value source) {
+  constexpr int64_t kFewestElements = 2048, kShortestSlice = 16;
+  if (!kernels_.are_on() || x.numel() < kFewestElements || source.numel() == 0 ||
+      source.numel() >= x.numel() || product(pick(x.dims(), range(axis + 1, x.rank()))) < kShortestSlice)
+    return {};
+  return kernels_.call(Kernel::kReplaceSlices, {x, positions, source}, {x.type()}, {axis}, /*in_place=*/1)[0];
 }
 
 // The plugin has no transport between processes.

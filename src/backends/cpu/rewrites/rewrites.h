@@ -25,9 +25,13 @@ class Rewrites final : public LoopGuard {
 
   Value sum(Value x, const Dims& axes) override;
   Value float_extreme(Value x, const Dims& axes, bool is_maximum) override;
+  Value argmax(Value x, int64_t axis) override;
   Value random_bits(Value key, const hlo::Type& type) override;
   Value trigonometric(Value result) override;
+  Value addition(Value result) override;
+  Value replace_slices(Value x, int64_t axis, Value positions, Value source) override;
   Value matmul(Value x, Value y, Value bias) override;
+  Value int4_matmul(Value x, Value panels, Value scales_and_zeros) override;
 
   Value convolution(const hlo::ConvolutionGeometry& geometry, Value x, Value weight, Value bias) override;
   Value input_gradient(const hlo::ConvolutionGeometry& geometry, Value grad, Value weight,
