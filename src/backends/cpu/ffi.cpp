@@ -182,6 +182,7 @@ constexpr std::array<XLA_FFI_Handler*, kKernelTargets.size()> kHandlers{handle<m
                                                                         handle<layer_norm_gradient>,
                                                                         handle<softmax>,
                                                                         handle<argmax>,
+                                                                        handle<sums_of_squares>,
                                                                         handle<column_sums>,
                                                                         handle<column_moments>,
                                                                         handle<adam>,

@@ -60,6 +60,7 @@ class _TracedStage(_Stage):
                 wanted.update(node.all_input_nodes)
         self._views = [node for node in nodes if node in wanted and node_facts.is_view(node)]
         self._results = [node for node in nodes if node in wanted and not node_facts.is_view(node)]
+        self.outputs = [*self._results, *self._views]
         self._inputs = list(
             dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
         )
@@ -169,7 +170,8 @@ class StagedGraph:
             else _Stage(self._interpreter, nodes)
         )
         inside = set(nodes)
-        touched = inside.union(*(node.all_input_nodes for node in nodes))
+        kept = stage.outputs if isinstance(stage, _TracedStage) else nodes
+        touched = {*kept, *(x for node in nodes for x in node.all_input_nodes if x not in inside)}
         self._stages[position] = stage, [x for x in touched if self._last_user.get(x, x) in inside]
         return self._stages[position]
 

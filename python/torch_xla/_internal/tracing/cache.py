@@ -1,6 +1,7 @@
 """Keeps traces, by all that could make a function record something else."""
 
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ class TraceCache:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[Traced, Hashable]] = {}
+        # The latest call on a flat list of tensors. Checking hundreds takes a tenth of the time of hashing them.
+        self._latest: tuple[Hashable, Any, Traced] | None = None
 
     def get(self, key: Hashable, tensors: Sequence[Tensor], trace: Callable[[], Traced]) -> Traced:
         """`key` stands for the arguments that are not in `tensors`."""
@@ -42,12 +45,19 @@ class TraceCache:
 
     def call(self, function: Callable[[Any], Any], arguments: Any, key: Hashable = None) -> Any:
         """Returns `function(arguments)`, as one operator."""
+        setting = (key, len(arguments), _modes()) if type(arguments) is list and not _XLAC.is_spmd() else None
+        if (latest := self._latest) and latest[0] == setting and latest[1].check(*arguments):
+            return latest[2](arguments)[1]
         structure, tensors = Structure.split(arguments)
 
         def trace() -> Traced:
             return Traced(lambda proxies: ([], function(structure.fill(proxies))), tensors)
 
-        return self.get((key, structure.key), tensors, trace)(tensors)[1]
+        traced = self.get((key, structure.key), tensors, trace)
+        is_flat = setting and len(tensors) == len(arguments) and all(map(operator.is_, tensors, arguments))
+        if is_flat and tensors and not traced.closures and not _XLAC.is_tracing():
+            self._latest = setting, _guards_for(tensors), traced
+        return traced(tensors)[1]
 
 
 _caches: weakref.WeakKeyDictionary[Any, dict[Any, TraceCache]] = weakref.WeakKeyDictionary()
@@ -69,6 +79,12 @@ def training_flags(module: torch.nn.Module) -> Hashable:
 def _signature(tensors: Sequence[Tensor]) -> Hashable:
     types = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors])
     return (types, *(str(marked_sharding(x)) for x in tensors)) if _XLAC.is_spmd() else types
+
+
+def _guards_for(tensors: Sequence[Tensor]) -> Any:
+    """They check all that `_signature` has, and the tensors' classes."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _closures_signature(traced: Traced) -> Hashable:

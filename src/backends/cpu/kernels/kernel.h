@@ -37,6 +37,7 @@ enum class Kernel : uint8_t {
   kLayerNormGradient,  // gradient, x, mean, 1 / deviation, weight -> x's, the weight's, the bias's
   kSoftmax,            // Numbers: whether to give the logarithm.
   kArgmax,             // x, which may be bfloat16 -> int64 positions
+  kSumsOfSquares,      // Its x may be bfloat16 too.
   // Over the columns of a matrix, which may be bfloat16.
   kColumnSums,     // x -> its sums; or x, y, center -> those, and the sums of x * (y - center)
   kColumnMoments,  // x -> mean, variance
@@ -70,6 +71,7 @@ constexpr auto kKernelTargets = std::to_array<std::string_view>({"lazuli_matmul"
                                                                  "lazuli_layer_norm_gradient",
                                                                  "lazuli_softmax",
                                                                  "lazuli_argmax",
+                                                                 "lazuli_sums_of_squares",
                                                                  "lazuli_column_sums",
                                                                  "lazuli_column_moments",
                                                                  "lazuli_adam",

@@ -4,6 +4,7 @@
 #include <limits>
 #include <unordered_map>
 
+#include "backends/cpu/rewrites/origins.h"
 #include "backends/cpu/rewrites/rewrites.h"
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
@@ -53,6 +54,19 @@ Value sum_in_stages(Value x, Dims axes, double zero) {
   return sum_in_stages(reduce(x, zero, {axis}, std::plus()), axes, -zero);
 }
 
+// As in the RMS norm between matmuls of few rows, where starting XNNPACK takes longer than the sum.
+Value short_sums_of_squares(KernelCalls& kernels, Value x, const Dims& axes) {
+  constexpr int64_t kMostElements = int64_t{1} << 16;
+  const Node& node = elements_of(x).node();
+  if (!kernels.has_few_rows() || !kernels.are_on() || axes != Dims{x.rank() - 1} ||
+      x.numel() > kMostElements || node.op != "stablehlo.multiply")
+    return {};
+  const Value root = elements_of(node.operands[0]);
+  if (!root.same_as(elements_of(node.operands[1])) || !is_float(root.dtype())) return {};
+  return kernels.call(Kernel::kSumsOfSquares, {reshape(root, x.dims())},
+                      {{x.dtype(), pick(x.dims(), range(0, axes[0]))}})[0];
+}
+
 }  // namespace
 
 Value Rewrites::sum(Value x, const Dims& axes) {
@@ -68,6 +82,7 @@ Value Rewrites::sum(Value x, const Dims& axes) {
     return kernels_.call(Kernel::kColumnSums,
                          {unwidened(reshape(x, {x.numel() / product(kept), product(kept)}))},
                          {{x.dtype(), kept}})[0];
+  if (const Value own = short_sums_of_squares(kernels_, x, sorted); own.defined()) return own;
   return sum_in_stages(x, sorted, 0.0);
 }
 

@@ -30,13 +30,16 @@ Value Rewrites::random_bits(Value key, const Type& type) {
 // XLA calls the C library for each element. Fused into a broadcast, as in rotary positions, it would do so
 // for each copy too.
 Value Rewrites::trigonometric(Value result) {
-  return kernels_.suit(result) ? behind_barrier({result})[0] : result;
+  constexpr int64_t kFewestElements = 16;
+  const bool is_kept =
+      result.dtype() == DType::kFloat32 && result.numel() >= kFewestElements && kernels_.are_on();
+  return is_kept || kernels_.suit(result) ? behind_barrier({result})[0] : result;
 }
 
 // XLA would add a residual stream up again, from the first layer on, in every loop that reads it. Beside
 // matmuls of few rows that shows.
 Value Rewrites::addition(Value result) {
-  const auto is_sum = [](Value x) { return elements_of(x).node().op == "stablehlo.add"; };
+  const auto is_sum = [](Value x) { return elements_of(x, /*may_round=*/true).node().op == "stablehlo.add"; };
   const bool goes_on = kernels_.has_few_rows() && is_float(result.dtype()) && result.rank() > 1 &&
                        is_sum(result) && std::ranges::any_of(result.node().operands, is_sum);
   return goes_on ? behind_barrier({result})[0] : result;

@@ -3,7 +3,7 @@
 
 #include "backends/cpu/streaming/by_columns.h"
 #include "backends/cpu/streaming/by_rows.h"
-#include "backends/cpu/streaming/maximum.h"
+#include "backends/cpu/streaming/row_reductions.h"
 #include "backends/cpu/streaming/softmax.h"
 
 namespace lazuli::cpu::streaming {
@@ -44,7 +44,7 @@ inline void finish(float* sums, int64_t count, Numbers bias, int64_t first, void
 }
 
 template <typename Terms>
-constexpr Loops kLoopsOf{pack<Terms>, multiply<Terms>, finish, softmax, position_of_maximum};
+constexpr Loops kLoopsOf{pack<Terms>, multiply<Terms>, finish, softmax, position_of_maximum, sum_of_squares};
 
 }  // namespace
 }  // namespace lazuli::cpu::streaming

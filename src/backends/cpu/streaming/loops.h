@@ -62,6 +62,8 @@ struct Loops {
 
   // Of the first NaN, or else of the first largest number.
   int64_t (*position_of_maximum)(Numbers row, int64_t count);
+
+  float (*sum_of_squares)(Numbers row, int64_t count);
 };
 
 extern const Loops kPortable, kAvx2, kAvx512;

@@ -1,4 +1,4 @@
-// The search for the largest of a row's numbers.
+// Reductions of one row.
 #pragma once
 
 #include "backends/cpu/streaming/lanes.h"
@@ -33,6 +33,23 @@ inline int64_t position_of_maximum(Numbers row, int64_t count) {
     while (keys_at(position)[position - least(position, count - kLanes)] != best) ++position;
   });
   return position;
+}
+
+// In short runs, so that a long row loses no digits.
+inline float sum_of_squares(Numbers row, int64_t count) {
+  constexpr int64_t kPart = 32 * kLanes;
+  Floats totals{};
+  with_elements(row, [&](const auto* from) {
+    for (int64_t first = 0; first < count; first += kPart) {
+      Floats sums{};
+      for (int64_t i = first; i < least(first + kPart, count); i += kLanes) {
+        const Floats x = widened(from + i, count - i);
+        sums += x * x;
+      }
+      totals += sums;
+    }
+  });
+  return sum_each<1>(&totals)[0];
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The position of each row's largest number.
+// One number for each row.
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/kernels/streams.h"
 
@@ -12,6 +12,12 @@ void argmax(const Call& call) {
       positions[row] =
           streaming_loops().position_of_maximum(numbers_of(call.operands[0], row * length), length);
   });
+}
+
+void sums_of_squares(const Call& call) {
+  const int64_t length = call.operands[0].type.dims.back();
+  for (int64_t row = 0; row < call.results[0].type.numel(); ++row)
+    call.out(0)[row] = streaming_loops().sum_of_squares(numbers_of(call.operands[0], row * length), length);
 }
 
 }  // namespace lazuli::cpu
