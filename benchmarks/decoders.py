@@ -88,7 +88,7 @@ def with_xla_layers(model: Any, weights: str) -> Any:
     return model
 
 
-def _timed(ends: list[float], tokens: list[list[int]]) -> Decoded:
+def timed(ends: list[float], tokens: list[list[int]]) -> Decoded:
     # The prompt gives the first token, and may leave work to the second.
     return Decoded(tokens, (ends[-1] - ends[1]) / (len(ends) - 2))
 
@@ -110,7 +110,7 @@ def looping(model: Any, backend: str | None) -> Decoder:
             tokens = (later_step if position else step)(tokens, cache)
             columns.append(tokens.cpu())
             ends.append(time.perf_counter())
-        return _timed(ends, torch.cat(columns, 1).tolist())
+        return timed(ends, torch.cat(columns, 1).tolist())
 
     return decode
 
@@ -140,6 +140,6 @@ def generating(model: Any, backend: str | None) -> Decoder:
                 logits_processor=[note_time],
                 **options,
             )
-        return _timed(ends, tokens.cpu()[:, -count:].tolist())
+        return timed(ends, tokens.cpu()[:, -count:].tolist())
 
     return decode

@@ -65,7 +65,7 @@ def check(kernels, function, *inputs):
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
     [
-        (1, 300, 67),
+        (1, 300, 27),
         (3, 5000, 9),
         (4, 70, 1500),
         (5, 33, 65),
@@ -193,7 +193,7 @@ def hiding_one_row(shape):
     ("queries", "keys", "mask", "options"),
     [
         (37, 37, None, {"is_causal": True}),
-        (1, 600, None, {"scale": 0.3}),
+        (9, 600, None, {"scale": 0.3}),
         (70, 41, None, {"is_causal": True}),
         (33, 45, lambda: hiding_one_row((2, 1, 33, 45)), {}),
         (33, 45, lambda: hiding_one_row((33, 45)), {}),

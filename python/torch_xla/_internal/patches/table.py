@@ -30,6 +30,7 @@ from torch_xla._internal.patches import (
     sync_batch_norm,
     torch_profiler,
     torch_versions,
+    torchao_int4,
 )
 from torch_xla._internal.patches.kinds import OptIn, Patch, Register, Wrap, WrapIfImported
 from torch_xla._internal.replicas import sharded_parameters
@@ -376,6 +377,11 @@ PATCHES: tuple[Patch, ...] = (
         targets=("jax._src.state.discharge:_discharge_rules",),
         register=pallas_interpreter.accept_constant_indices,
         why="Pallas's interpreter raises for a masked load or store at a constant index. Only if the job imports it.",
+    ),
+    Register(
+        targets=(f"{torchao_int4.MODULE}:Int4OpaqueTensor",),
+        register=torchao_int4.accept_xla,
+        why="Its linear layer with packed int4 weights refuses any device but the CPU.",
     ),
     *distributed_table.PATCHES,
     *hf_table.PATCHES,

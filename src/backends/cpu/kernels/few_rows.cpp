@@ -1,6 +1,7 @@
 // Matmuls of a few rows, which cost what reading the weights does. Each task reads one stretch of memory.
 #include <algorithm>
 
+#include "backends/cpu/kernels/huge_pages.h"
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/kernels/streams.h"
 
@@ -152,6 +153,9 @@ class Product {
 
 }  // namespace
 
-void few_rows_matmul(const Call& call) { Product(call).run(); }
+void few_rows_matmul(const Call& call) {
+  note_streamed(call.operands[1].bytes());
+  Product(call).run();
+}
 
 }  // namespace lazuli::cpu

@@ -49,6 +49,19 @@ class PlainAten {
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::python_ks};
 };
 
+// Whether it comes true within the time between two brief jobs. Yielding could lose the core for much longer.
+bool soon(const auto& is_true) {
+  static const std::chrono::microseconds kLongestWait{getenv("LINGER") ? atoi(getenv("LINGER")) : 50};
+  const auto until = std::chrono::steady_clock::now() + kLongestWait;
+  while (!is_true()) {
+    if (std::chrono::steady_clock::now() > until) return false;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  return true;
+}
+
 // A helper may start after the kernel has returned, and then finds no task.
 struct Job {
   const int64_t count;
@@ -96,12 +109,10 @@ class Board {
   }
 
   void help() {
-    static const std::chrono::microseconds kLongestWait{getenv("LINGER") ? atoi(getenv("LINGER")) : 50};
-    for (uint64_t seen = 0; posts_ != seen;) {
+    uint64_t seen = 0;
+    while (soon([&] { return posts_ != seen; })) {
       seen = posts_;
       latest_.load()->take_tasks();
-      const auto until = std::chrono::steady_clock::now() + kLongestWait;
-      while (posts_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
     }
     --helpers_;
   }
@@ -131,6 +142,7 @@ void Pool::run_briefly(int64_t count, const std::function<void(int64_t)>& task) 
   board.post(job);
   while (board.enlist(std::min(count, threads_) - 1)) pool_.Schedule([] { board.help(); });
   job->take_tasks();
+  soon([&] { return job->finished == count; });
   job->wait();
 }
 

@@ -13,6 +13,9 @@ namespace lazuli::cpu {
 // The kernels for columns fill no vector with fewer.
 constexpr int64_t kNarrowestColumns = 8;
 
+// Reducing even one row of this length is quicker in a kernel than by starting XNNPACK.
+constexpr int64_t kShortestLoneRow = 256;
+
 class KernelCalls {
  public:
   // With the builder of `main` as the current one.

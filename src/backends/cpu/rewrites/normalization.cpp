@@ -15,7 +15,10 @@ namespace {
 // Along a longer row, the kernels' sums would lose digits.
 bool suits_row_kernel(KernelCalls& kernels, Value rows) {
   constexpr int64_t kShortest = 16, kLongest = 16384;
-  return kernels.suit(rows) && kShortest <= rows.size(1) && rows.size(1) <= kLongest;
+  const bool is_long =
+      rows.dtype() == DType::kFloat32 && rows.size(0) > 0 && rows.size(1) >= kShortestLoneRow;
+  return (kernels.suit(rows) || (is_long && kernels.are_on())) && kShortest <= rows.size(1) &&
+         rows.size(1) <= kLongest;
 }
 
 Value row_or(double number, Value parameter, Value rows) {

@@ -54,11 +54,11 @@ Value sum_in_stages(Value x, Dims axes, double zero) {
   return sum_in_stages(reduce(x, zero, {axis}, std::plus()), axes, -zero);
 }
 
-// As in the RMS norm between matmuls of few rows, where starting XNNPACK takes longer than the sum.
+// As in the RMS norm of a few rows, where starting XNNPACK takes longer than the sum.
 Value short_sums_of_squares(KernelCalls& kernels, Value x, const Dims& axes) {
   constexpr int64_t kMostElements = int64_t{1} << 16;
   const Node& node = elements_of(x).node();
-  if (!kernels.has_few_rows() || !kernels.are_on() || axes != Dims{x.rank() - 1} ||
+  if (!kernels.are_on() || axes != Dims{x.rank() - 1} || x.size(-1) < kShortestLoneRow ||
       x.numel() > kMostElements || node.op != "stablehlo.multiply")
     return {};
   const Value root = elements_of(node.operands[0]);

@@ -9,6 +9,17 @@ namespace lazuli::cpu {
 
 using namespace hlo;  // NOLINT(google-build-using-namespace): rewrites are written in this vocabulary.
 
+namespace {
+
+bool ends_chain_of_sums(Value x, int length) {
+  const Node& node = elements_of(x, /*may_round=*/true).node();
+  return length == 0 || (node.op == "stablehlo.add" && std::ranges::any_of(node.operands, [&](Value term) {
+                           return ends_chain_of_sums(term, length - 1);
+                         }));
+}
+
+}  // namespace
+
 void Rewrites::fit_options(pjrt::Options& options) const {
   LoopGuard::fit_options(options);
   // XNNPACK fails at run time beyond six dimensions, and XLA may move a reduction ahead of reshapes.
@@ -39,9 +50,9 @@ Value Rewrites::trigonometric(Value result) {
 // XLA would add a residual stream up again, from the first layer on, in every loop that reads it. Beside
 // matmuls of few rows that shows.
 Value Rewrites::addition(Value result) {
-  const auto is_sum = [](Value x) { return elements_of(x, /*may_round=*/true).node().op == "stablehlo.add"; };
+  constexpr int kLongestChain = 3;
   const bool goes_on = kernels_.has_few_rows() && is_float(result.dtype()) && result.rank() > 1 &&
-                       is_sum(result) && std::ranges::any_of(result.node().operands, is_sum);
+                       ends_chain_of_sums(result, kLongestChain);
   return goes_on ? behind_barrier({result})[0] : result;
 }
 
