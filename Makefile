@@ -109,12 +109,13 @@ format: $(VENV)/.group-lint
 	ruff format --quiet
 	@clang-format -i $(CXX_FILES)
 
-bench: build $(VENV)/.group-test $(VENV)/.group-bench $(VENV)/.extra-cuda-compiler
+bench: build $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(VENV)/.extra-,cuda-compiler decoding)
 	python benchmarks/training.py --chart docs/speed.svg
 	python benchmarks/training.py --inference --workloads mlp gpt resnet distilgpt2
 	python benchmarks/training.py --ways xla xla-bf16 --workloads mlp gpt resnet distilgpt2
 	python benchmarks/changing_shapes.py
 	PYTHONPATH=tests python benchmarks/compile_cliffs.py
+	PYTHONPATH="$(abspath $(VENV))/extra/decoding" python benchmarks/decoding.py
 	python benchmarks/overhead.py
 	python benchmarks/compile_time.py
 	python benchmarks/replicas.py

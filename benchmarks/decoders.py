@@ -49,7 +49,9 @@ def quantizable(name: str, dtype: torch.dtype) -> Any:
     model = pretrained(name, dtype)
     _replace(model, transformers.Conv1D, _as_linear)
     words = model.config.vocab_size
-    table = model.resize_token_embeddings(pad_to_multiple_of=64, mean_resizing=False).requires_grad_(False).weight
+    table = (
+        model.resize_token_embeddings(pad_to_multiple_of=64, mean_resizing=False).requires_grad_(False).weight
+    )
     table[words:] = table[:words].mean(0)
     model.lm_head.weight = nn.Parameter(table.clone(), requires_grad=False)
     return model
@@ -74,7 +76,9 @@ class _QuantizedLinear(nn.Module):
         exact = linear.weight.T.reshape(-1, INT4_GROUP, outputs) if is_int4 else linear.weight
         scales = exact.abs().amax(1).clamp(min=1e-8) / (7 if is_int4 else 127)
         integers = (exact.float() / scales[:, None]).round().clamp(-127, 127).to(torch.int8).contiguous()
-        self.product = XlaQuantizedLinear(linear.in_features, outputs, True, INT4_GROUP if is_int4 else -1, is_int4)
+        self.product = XlaQuantizedLinear(
+            linear.in_features, outputs, True, INT4_GROUP if is_int4 else -1, is_int4
+        )
         self.product.load_quantized_weight(integers, scales.contiguous())
         self.bias = linear.bias
 

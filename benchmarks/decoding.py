@@ -73,7 +73,9 @@ def stored_bytes(tensor: Any) -> int:
 
 def bytes_per_step(model: Any, batch: int, tokens: int) -> int:
     """The matrices, and the keys and values so far."""
-    layers = [x for x in model.modules() if isinstance(x, nn.Linear | transformers.Conv1D | XlaQuantizedLinear)]
+    layers = [
+        x for x in model.modules() if isinstance(x, nn.Linear | transformers.Conv1D | XlaQuantizedLinear)
+    ]
     weights = sum(stored_bytes(x) for layer in layers for x in [*layer.parameters(), *layer.buffers()])
     config = model.config
     sharing = config.num_attention_heads // getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -98,7 +100,10 @@ def sides_of(row: Row, options: argparse.Namespace) -> Iterator[tuple[str, Side]
             import llama_cpp_decoder
 
             # Its quantized weights are its own.
-            yield way, Side(llama_cpp_decoder.decoder(row.model, row.weights), None if is_quantized else on_cpu)
+            yield (
+                way,
+                Side(llama_cpp_decoder.decoder(row.model, row.weights), None if is_quantized else on_cpu),
+            )
         elif way in ("eager", "inductor"):
             yield way, Side(drive(on_cpu, None if way == "eager" else way), on_cpu)
         elif way != "layers":
@@ -125,9 +130,16 @@ def measure(row: Row, options: argparse.Namespace) -> dict[str, tuple[float, int
     for way, (decode, reference) in sides.items():
         tokens = decode(prompt, options.tokens).tokens
         # llama.cpp keeps its cache in float16.
-        if reference and shortfall(reference, prompt, tokens) > ROUNDING[torch.bfloat16 if way == "llama.cpp" else reference.dtype]:
+        if (
+            reference
+            and shortfall(reference, prompt, tokens)
+            > ROUNDING[torch.bfloat16 if way == "llama.cpp" else reference.dtype]
+        ):
             raise AssertionError(f"{way} generates other tokens for {row}")
-    turns = [[side.decode(prompt, options.tokens).seconds_per_token for side in sides.values()] for _ in range(options.rounds)]
+    turns = [
+        [side.decode(prompt, options.tokens).seconds_per_token for side in sides.values()]
+        for _ in range(options.rounds)
+    ]
     if fallbacks := met.executed_fallback_ops():
         raise AssertionError(f"{fallbacks} fell back")
     return {
@@ -142,7 +154,10 @@ def cells_of(results: dict[str, tuple[float, int]], ways: list[str], peak: float
     theirs = min((results[way][0] for way in ("eager", "inductor") if way in results), default=None)
     for group in ("xla", "openxla"), ("layers",):
         seconds, size = min((results[way] for way in group if way in results), default=(0, 0))
-        cells += [f"{theirs / seconds:.2f}x" if theirs and size else "", f"{size / seconds / peak:.0%}" if size else ""]
+        cells += [
+            f"{theirs / seconds:.2f}x" if theirs and size else "",
+            f"{size / seconds / peak:.0%}" if size else "",
+        ]
     return cells
 
 
@@ -152,7 +167,9 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=decoders.WEIGHTS, default=decoders.WEIGHTS)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--activations", choices=["bfloat16", "float32"], default="bfloat16", help="with int8 and int4")
+    parser.add_argument(
+        "--activations", choices=["bfloat16", "float32"], default="bfloat16", help="with int8 and int4"
+    )
     parser.add_argument("--generate", action="store_true", help="through `generate`, and not a plain loop")
     parser.add_argument("--tokens", type=int, default=32, help="after the prompt, at least 3")
     parser.add_argument("--rounds", type=int, default=3)
@@ -166,7 +183,9 @@ def main() -> None:
         print(f"Milliseconds for a step. Memory is read at up to {peak / 1e9:.1f} GB/s.\n")
         show("model", "weights", "batch", *options.ways, "speed-up", "bandwidth", "layers'", "bandwidth")
         show(*["---"] * (len(options.ways) + 7))
-        for row in itertools.starmap(Row, itertools.product(options.models, options.weights, options.batches)):
+        for row in itertools.starmap(
+            Row, itertools.product(options.models, options.weights, options.batches)
+        ):
             show(*row, *cells_of(pool.submit(measure, row, options).result(), options.ways, peak))
 
 

@@ -66,7 +66,11 @@ def _next_tokens(context: Any, words: int, tokens: list[list[int]], start: int) 
     batch = llama_cpp.llama_batch_init(len(entries), 0, 1)
     batch.n_tokens = len(entries)
     for entry, (row, i, token) in enumerate(entries):
-        batch.token[entry], batch.pos[entry], batch.logits[entry] = token, start + i, i + 1 == len(tokens[row])
+        batch.token[entry], batch.pos[entry], batch.logits[entry] = (
+            token,
+            start + i,
+            i + 1 == len(tokens[row]),
+        )
         batch.n_seq_id[entry], batch.seq_id[entry][0] = 1, row
     status = llama_cpp.llama_decode(context, batch)
     llama_cpp.llama_batch_free(batch)

@@ -41,7 +41,8 @@ object, `None` stands for it. After `import torch_xla`, each module is an attrib
 | `_XLAC` | {calls} |
 
 Under `torch.compile`, `dynamo_set_buffer_donor_(x, True)` lets the program reuse the memory of the input `x`, so that
-a cache is updated without a second copy. If the function does not write to `x`, reading it afterwards raises.
+a cache is updated without a second copy. If the function does not write to `x`, reading it afterwards raises. An input
+that is only written at indices or in slices, as by `index_copy_`, needs no such call.
 """
 
 

@@ -15,12 +15,13 @@ MARKER = "<!-- The rest is written by docs/generate_operators.py. -->"
 
 HEADINGS = ["Lowered", "Metadata and transfers", "Decomposed", "Run on the CPU"]
 IN_PYTHON = {grouped_matmul.OPERATOR, *varlen.KERNELS, varlen.IN_PLACE, "aten::linalg_pinv.atol_rtol_tensor"}
+LOWERED_AS_OUR_OWN = "aten::_weight_int4pack_mm_for_cpu"
 
 
 def _heading(overload: str, lowered: set[str]) -> str | None:
     """None for an operator that PyTorch composes from others before a backend sees it."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    if overload in lowered:
+    if overload in lowered or overload == LOWERED_AS_OUR_OWN:
         return HEADINGS[0]
     if overload in IN_PYTHON:
         return HEADINGS[2]

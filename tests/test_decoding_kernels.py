@@ -115,7 +115,12 @@ def with_zero_points(x, weights, scales, zeros):
 @floats
 def test_a_layers_int8_weights_with_scales_and_zero_points_for_groups(dtype):
     cases = [
-        (torch.randn(rows, groups * size, dtype=dtype), integers(columns, groups * size, bound=8), scales, zeros)
+        (
+            torch.randn(rows, groups * size, dtype=dtype),
+            integers(columns, groups * size, bound=8),
+            scales,
+            zeros,
+        )
         for groups, size, columns in [(5, 16, 67), (45, 96, 50), (1, 1600, 33)]
         for scales in [torch.rand(columns, groups, dtype=dtype)]
         for zeros in (None, integers(columns, groups, bound=8))
@@ -146,7 +151,10 @@ def test_other_arithmetic_on_integer_weights_is_not_taken_for_dequantization():
 
 def test_products_of_int8_are_exact():
     cases = [(integers(rows, 2500), integers(70, 2500).T) for rows in (1, 20)]
-    cases += [(integers(3, 1100), integers(1100, 333)), (integers(2, 4001).fill_(127), integers(4001, 40).fill_(-127))]
+    cases += [
+        (integers(3, 1100), integers(1100, 333)),
+        (integers(2, 4001).fill_(127), integers(4001, 40).fill_(-127)),
+    ]
     results, calls = on_device(torch._int_mm, cases)
     assert len(calls) == len(cases)
     assert all(torch.equal(result, x.int() @ y.int()) for result, (x, y) in zip(results, cases, strict=True))
@@ -155,9 +163,16 @@ def test_products_of_int8_are_exact():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_int4_weights_as_pytorch_packs_them(dtype):
     cases, exact = [], []
-    sizes = [(rows, 192, 64, 128) for rows in (*ROWS, 21, 130)] + [(2, 96, 32, 112), (1, 512, 256, 16), (8, 768, 128, 704)]
+    sizes = [(rows, 192, 64, 128) for rows in (*ROWS, 21, 130)] + [
+        (2, 96, 32, 112),
+        (1, 512, 256, 16),
+        (8, 768, 128, 704),
+    ]
     for rows, depth, group, columns in sizes:
-        x, numbers = torch.randn(rows, depth, dtype=dtype), torch.randint(16, (columns, depth), dtype=torch.int32)
+        x, numbers = (
+            torch.randn(rows, depth, dtype=dtype),
+            torch.randint(16, (columns, depth), dtype=torch.int32),
+        )
         pairs = torch.randn(depth // group, columns, 2, dtype=dtype)
         cases.append((x, torch._convert_weight_to_int4pack_for_cpu(numbers, 1), group, pairs))
         scales, zeros = pairs.double().repeat_interleave(group, 0).unbind(2)
@@ -167,7 +182,9 @@ def test_int4_weights_as_pytorch_packs_them(dtype):
     assert sum("xui8" in types for _, types in calls) == (7 if has_vectors and dtype != torch.float16 else 0)
     for result, expected in zip(results, exact, strict=True):
         share = 1e-5 if dtype == torch.float32 else 2**-7
-        torch.testing.assert_close(result.double(), expected, rtol=0, atol=share * expected.abs().max().item())
+        torch.testing.assert_close(
+            result.double(), expected, rtol=0, atol=share * expected.abs().max().item()
+        )
 
 
 @pytest.mark.parametrize(
@@ -193,7 +210,11 @@ def attend(query, key, value, mask=None, is_causal=False):
 @floats
 def test_attention_of_a_few_queries(dtype):
     cases = []
-    for batch, heads, shared, queries, keys, features in [(1, 4, 4, 1, 77, 64), (3, 6, 2, 1, 130, 24), (2, 5, 1, 3, 301, 72)]:
+    for batch, heads, shared, queries, keys, features in [
+        (1, 4, 4, 1, 77, 64),
+        (3, 6, 2, 1, 130, 24),
+        (2, 5, 1, 3, 301, 72),
+    ]:
         query = torch.randn(batch, heads, queries, features, dtype=dtype)
         key, value = torch.randn(2, batch, shared, keys, features, dtype=dtype).unbind()
         first, end = torch.randint(9, (2, batch, 1, queries, 1))
@@ -252,7 +273,11 @@ def test_a_slice_beyond_the_cache_is_an_error_and_writes_nothing(position):
 @floats
 def test_argmax_finds_the_first_of_equals_and_of_nans(dtype):
     x = torch.randn(7, 2999, dtype=dtype)
-    x[0, [700, 2100]], x[1, -1], x[2, [5, 1500, 2998]] = 9, 9, torch.tensor([math.inf, -math.nan, math.nan], dtype=dtype)
+    x[0, [700, 2100]], x[1, -1], x[2, [5, 1500, 2998]] = (
+        9,
+        9,
+        torch.tensor([math.inf, -math.nan, math.nan], dtype=dtype),
+    )
     x[3], x[4], x[5] = -math.inf, -0.0, -x[5].abs()
     x[4, 9] = 0
     results, calls = on_device(lambda x: (x.argmax(-1), x[None].argmax(2, keepdim=True)), [(x,)])
@@ -267,7 +292,9 @@ def test_the_norm_of_a_residual_stream(dtype):
             x = x + x @ weights
         return x, x.float().square().mean(-1)
 
-    results, calls = on_device(mean_squares, [(torch.randn(3, 601, dtype=dtype), torch.randn(601, 601, dtype=dtype))])
+    results, calls = on_device(
+        mean_squares, [(torch.randn(3, 601, dtype=dtype), torch.randn(601, 601, dtype=dtype))]
+    )
     assert calls[-1][0] == "sums_of_squares"
     torch.testing.assert_close(results[0][1], results[0][0].double().square().mean(-1).float())
 

@@ -1,12 +1,15 @@
 import copy
 import functools
+import re
 
+import plugin_under_test
 import pytest
 import torch
 from comparing import assert_trains_as_on_the_cpu
 from forked import SERVING, forked
 from torch import nn
 
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 if SERVING:
@@ -14,6 +17,7 @@ if SERVING:
     import transformers
     from tiny_models import llama, tokens
     from torchao import quantization
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
     from torchao.quantization import qat
 
 PACKAGES, SHARE_IMPORTS = "finetuning", True
@@ -79,6 +83,29 @@ def test_a_model_that_is_quantized_on_the_device_or_moved_there_gives_the_cpus_r
     for model in on_device, copy.deepcopy(reference).to("xla"), torch.compile(on_device):
         torch.testing.assert_close(model(INPUTS.to("xla")).cpu(), expected)
     assert met.executed_fallback_ops() == []
+
+
+@forked()
+def test_packed_int4_weights_that_are_moved_to_the_device_give_the_cpus_result():
+    reference = nn.Linear(64, 64)
+    quantization.quantize_(reference, PrototypeInt4WeightOnlyConfig(32))
+    moved = copy.deepcopy(reference).to("xla")
+    with torch.no_grad():
+        for x in INPUTS[0], INPUTS.view(4, 8, 64):
+            torch.testing.assert_close(moved(x.to("xla")).cpu(), reference(x))
+        torch.testing.assert_close(torch.compile(moved)(INPUTS.to("xla")).cpu(), reference(INPUTS))
+    assert met.executed_fallback_ops() == []
+
+
+@pytest.mark.skipif(plugin_under_test.DEVICE != "CPU", reason="only the CPU plugin has kernels")
+@pytest.mark.parametrize("name", ["int8 weights", "int4 weights"])
+@forked()
+def test_quantized_weights_reach_the_kernel_as_integers(name):
+    for dtype in torch.float32, torch.bfloat16:
+        model = network().to(dtype)
+        quantization.quantize_(model, CONFIGURATIONS[name]())
+        result = model.to("xla")(INPUTS[:2].to("xla", dtype))
+        assert re.search(r"lazuli_few_rows_matmul.*64x64xi8", xm.get_stablehlo([result]))
 
 
 @slow

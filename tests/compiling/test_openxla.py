@@ -11,7 +11,10 @@ from support import compiles, run_python, to_cpu, to_device
 from torch import nn
 
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
+from torch_xla import _XLAC
+from torch_xla.core.dynamo_bridge import extract_compiled_graph
 
 
 def openxla(function, **options):
@@ -156,3 +159,35 @@ def test_collectives_run_inside():
         torch_xla.launch(job, start_method="fork")
     """
     run_python("import torch_xla.distributed.xla_backend\n" + textwrap.dedent(program), CPU_NUM_DEVICES="2")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, at, new: cache.index_copy_(1, at, new),
+        lambda cache, at, new: cache.__setitem__((slice(None), at), new),
+        lambda cache, at, new: cache[:, 2:3].copy_(new),
+    ],
+)
+def test_a_cache_that_is_written_in_part_is_updated_in_place(write, monkeypatch):
+    def step(cache, at, new):
+        before = cache.sum()
+        write(cache, at, new)
+        return cache.sum() - before
+
+    arguments = torch.randn(2, 5, 3), torch.tensor([4]), torch.randn(2, 1, 3)
+    given, compiled, programs = to_device(arguments), openxla(step, fullgraph=True), []
+    twin, expected_twin, row = given[0].clone(), arguments[0].clone(), given[0][1]
+    flush = _XLAC.flush
+    monkeypatch.setattr(_XLAC, "flush", lambda: (programs.append(xm.get_stablehlo()), flush()))
+    for _ in range(2):
+        torch.testing.assert_close(compiled(*given).cpu(), step(*arguments))
+    assert "tensor<2x5x3xf32> {tf.aliasing_output" in programs[-1]
+    torch.testing.assert_close(to_cpu((given[0], row, twin)), (arguments[0], arguments[0][1], expected_twin))
+
+
+def test_a_graph_that_is_called_directly_follows_its_arguments_types():
+    x = torch.randn(4, 4)
+    graph = extract_compiled_graph(torch.fx.symbolic_trace(lambda x: x.sum(0) * x.size(1)), [x.to("xla")])
+    for given in x, x, x.T, x[:, :3], x.double(), x:
+        torch.testing.assert_close(graph(given.to("xla")).cpu(), given.sum(0) * given.size(1))

@@ -186,6 +186,9 @@ OTHERS = {
     "int8 weights": lambda dtype: aten._weight_int8pack_mm(
         data(4, 32, dtype=dtype), data(8, 32, dtype=torch.int8), data(8, dtype=dtype)
     ),
+    "int4 weights": lambda dtype: aten._weight_int4pack_mm_for_cpu(
+        data(4, 64, dtype=dtype), data(80, 32, dtype=torch.uint8), 32, data(2, 80, 2, dtype=dtype)
+    ),
     "weight norm": with_gradients(aten._weight_norm_interface, (4, 3), (4, 1)),
     "dropout": with_gradients(lambda x: aten.native_dropout(x, 0.5, True), IMAGE),
     "dirichlet": lambda dtype: aten._sample_dirichlet(data(4, dtype=dtype)),

@@ -1,8 +1,9 @@
 """`torch.ops.xla.dynamo_set_buffer_donor_(t, True)` lets a function under `torch.compile` reuse an input's memory.
 
 `torch.compile` writes to a function's inputs only after its program, which therefore needs a second copy of a cache
-that the function updates. A donated input needs none. If the function does not write to it, it has no contents
-afterwards, and raises when read. Elsewhere the operator only returns `t`: what nothing holds is always donated.
+that the function updates other than at indices or in slices. A donated input needs none. If the function does not
+write to it, it has no contents afterwards, and raises when read. Elsewhere the operator only returns `t`: what nothing
+holds is always donated.
 """
 
 from collections.abc import Sequence

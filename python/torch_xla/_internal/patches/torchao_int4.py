@@ -18,7 +18,10 @@ def accept_xla() -> None:
 
 def _extend_the_tables(module: ModuleType) -> None:
     kind = vars(module).get("Int4OpaqueTensor")
-    functions = {"_ATEN_OP_TABLE": torch.ops.aten.linear.default, "_TORCH_FN_TABLE": torch.nn.functional.linear}
+    functions = {
+        "_ATEN_OP_TABLE": torch.ops.aten.linear.default,
+        "_TORCH_FN_TABLE": torch.nn.functional.linear,
+    }
     for name, function in functions.items():
         table = getattr(kind, name, {}).get(kind, {})
         if function in table:

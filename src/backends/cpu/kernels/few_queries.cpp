@@ -44,6 +44,7 @@ class Attention {
     float* const packed = scratch.room_for(packed_size(rows_, longest) + (rows_ + streaming::kBand) * stride);
     float* const sums = packed + packed_size(rows_, longest);
 
+    fetch_start(3, head, first, count);
     loops.pack(numbers_of(call_.operands[1], first_row * features_), rows_, features_, features_, packed);
     loops.multiply(packed, rows_, matrix(2, head, first, count), 0, count, sums, stride);
     for (int64_t row = 0; row < rows_; ++row) {
@@ -51,6 +52,7 @@ class Attention {
       scale_and_mask(sums + row * stride, count, *call_.in(0), mask != nullptr ? mask + first : nullptr);
       call_.out(1)[first_row + row] = loops.softmax(sums + row * stride, count);
     }
+    if (head + 1 < heads()) fetch_start(2, head + 1, first, count);
     loops.pack({sums}, rows_, count, stride, packed);
     loops.multiply(packed, rows_, matrix(3, head, first, count), 0, features_, sums, stride);
     const Array& result = call_.results[0];
@@ -92,6 +94,18 @@ class Attention {
                               : head * keys_ + first;
     return {numbers_of(call_.operands[operand], start * features_), is_key ? features_ : count,
             is_key ? count : features_, is_by_position ? key_heads_ * features_ : features_, is_key};
+  }
+
+  // The loops fetch ahead only once they are under way, which for a short cache is never.
+  void fetch_start(size_t operand, int64_t head, int64_t first, int64_t count) const {
+    constexpr int64_t kBytes = 8192, kLine = 64;
+    const streaming::Weights rows = matrix(operand, head, first, count);
+    const int64_t width = byte_width(call_.operands[operand].type.dtype), length = features_ * width;
+    for (int64_t row = 0; row < std::min(count, kBytes / length); ++row) {
+      for (int64_t byte = 0; byte < length; byte += kLine)
+        __builtin_prefetch(static_cast<const std::byte*>(rows.values.data) + row * rows.stride * width + byte,
+                           0, 2);
+    }
   }
 
   const Call& call_;

@@ -103,6 +103,7 @@ Value with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t 
       is_narrow &&
       (weights.is_transposed ? weights.scaling == Scaling::kNone
                              : x.size(1) % 2 == 0 && weights.group % (2 * streaming::kShortestGroup) == 0);
+  if (is_narrow && x.dtype() == DType::kBFloat16) kernels.note_bfloat16_matmul();
   Values operands{rows, weights.values};
   operands.insert(operands.end(), weights.scales_and_zeros.begin(), weights.scales_and_zeros.end());
   if (bias.defined()) operands.push_back(convert(bias, x.dtype()));

@@ -36,6 +36,7 @@ class KernelCalls {
 
   // What a kernel multiplies arrays of this dtype in: bfloat16 where the processor has instructions for it.
   hlo::DType matmul_dtype(hlo::DType dtype);
+  void note_bfloat16_matmul() { multiplies_bfloat16_ = true; }
   bool multiplies_bfloat16() const { return multiplies_bfloat16_; }
 
   bool has_few_rows() const { return has_few_rows_; }
