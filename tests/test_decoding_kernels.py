@@ -54,7 +54,7 @@ def test_weights_in_either_layout(dtype):
         (torch.randn(rows, depth, dtype=dtype), weights, torch.randn(columns, dtype=dtype))
         for depth, columns in sizes
         for weights in (torch.randn(depth, columns, dtype=dtype), torch.randn(columns, depth, dtype=dtype).T)
-        for rows in (*ROWS, 13 if dtype == torch.float32 else 5)
+        for rows in (*ROWS, 13)
     ]
     check("few_rows_matmul", lambda x, y, bias: torch.addmm(bias, x, y), cases)
 

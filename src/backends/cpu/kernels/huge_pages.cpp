@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <cstdint>
-#include <cstdlib>
 #include <fstream>
 #include <mutex>
 #include <string>
@@ -24,7 +23,7 @@ constexpr int kCollapse = 25;
 bool are_allowed() {
   std::string setting;
   std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
-  return !setting.empty() && setting.find("[never]") == std::string::npos && !getenv("NOHUGE");
+  return !setting.empty() && setting.find("[never]") == std::string::npos;
 }
 
 uint32_t count_reading(const void* array) {

@@ -51,7 +51,7 @@ class PlainAten {
 
 // Whether it comes true within the time between two brief jobs. Yielding could lose the core for much longer.
 bool soon(const auto& is_true) {
-  static const std::chrono::microseconds kLongestWait{getenv("LINGER") ? atoi(getenv("LINGER")) : 50};
+  constexpr std::chrono::microseconds kLongestWait{50};
   const auto until = std::chrono::steady_clock::now() + kLongestWait;
   while (!is_true()) {
     if (std::chrono::steady_clock::now() > until) return false;

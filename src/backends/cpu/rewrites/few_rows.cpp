@@ -18,8 +18,6 @@ namespace {
 
 // With more, it pays to pack the weights, or to dequantize them first.
 constexpr int64_t kMostRows = 16, kMostRowsForIntegers = 128;
-// Where the processor multiplies bfloat16, it may have a matrix unit.
-constexpr int64_t kMostNarrowRows = 8;
 constexpr int64_t kFewestWeights = 4096, kShortestSide = 32;
 
 // See streaming::Weights.
@@ -97,8 +95,7 @@ Value with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t 
     return {};
   const bool is_narrow =
       target().has.bfloat16_kernels && rows.dtype() != DType::kFloat32 && dtype != DType::kFloat32;
-  if (x.size(0) > (!is_float(dtype) ? kMostRowsForIntegers : is_narrow ? kMostNarrowRows : kMostRows))
-    return {};
+  if (x.size(0) > (is_float(dtype) ? kMostRows : kMostRowsForIntegers)) return {};
   const bool may_pair =
       is_narrow &&
       (weights.is_transposed ? weights.scaling == Scaling::kNone

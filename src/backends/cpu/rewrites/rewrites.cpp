@@ -50,9 +50,9 @@ Value Rewrites::trigonometric(Value result) {
 // XLA would add a residual stream up again, from the first layer on, in every loop that reads it. Beside
 // matmuls of few rows that shows.
 Value Rewrites::addition(Value result) {
-  constexpr int kLongestChain = 3;
+  constexpr int kLongestChain = 3, kMostElements = 1 << 18;
   const bool goes_on = kernels_.has_few_rows() && is_float(result.dtype()) && result.rank() > 1 &&
-                       ends_chain_of_sums(result, kLongestChain);
+                       result.numel() <= kMostElements && ends_chain_of_sums(result, kLongestChain);
   return goes_on ? behind_barrier({result})[0] : result;
 }
 

@@ -45,8 +45,8 @@ constexpr bool kIsInt4<Nibbles> = true;
 template <typename Terms, int kHeight, int kVectors, int kRows, typename Element>
 [[gnu::always_inline]] inline void add_strip(Band<kRows> band, const Block<Element>& block,
                                              const Element* values, int64_t stride, int64_t first,
-                                             Fetcher& fetcher, const float* row_sums, float* sums,
-                                             int64_t sums_stride) {
+                                             [[maybe_unused]] Fetcher& fetcher, const float* row_sums,
+                                             float* sums, int64_t sums_stride) {
   constexpr int64_t kBytes = kVectors * kLanes * sizeof(Element);
   Floats totals[kRows][kVectors]{};
   const float* x = band.at(block.first_row / Terms::kTerms);
@@ -64,7 +64,8 @@ template <typename Terms, int kHeight, int kVectors, int kRows, typename Element
     }
     if constexpr (kIsInt4<Element>) {
       fetch_ahead(values, kBytesAhead);
-    } else {
+    } else if constexpr (kHeight == 0 || kRows > 1 || sizeof(Element) < 4) {
+      // Only where there is so little to compute is the processor better left to fetch by itself.
       fetcher.fetch<kBytes * Terms::kTerms>();
     }
 #pragma GCC unroll 8
@@ -135,8 +136,8 @@ void multiply_by_rows(const float* packed, int64_t count, const Weights& weights
                       float* sums, int64_t sums_stride) {
   const bool is_scaled = weights.scaling != Scaling::kNone,
              has_offsets = is_scaled && weights.scaling != Scaling::kScale;
-  // A block lies within a group and a run.
   const bool is_low = sizeof(Element) > 1 && end - first > 4 * kStrip;
+  // A block lies within a group and a run.
   const int64_t height = is_scaled ? least(weights.group & -weights.group, kRunWords)
                          : is_low  ? low_height(band_rows(count))
                                    : kRunWords;
@@ -168,10 +169,9 @@ void multiply_by_rows(const float* packed, int64_t count, const Weights& weights
                                  is_scaled ? scales : nullptr,     has_offsets ? offsets : nullptr};
       for_each_band<Terms>(packed, count, weights.depth, [&]<int kRows>(Band<kRows> band, int64_t row) {
         constexpr int kLow = sizeof(Element) > 1 ? low_height(kRows) : 0;
-        (block.rows == kLow
-             ? add_block<Terms, kLow, kRows, Element>
-             : add_block<Terms, 0, kRows, Element>)(band, block, kIsInt4<Element> ? weights.stride : columns,
-                                                    own + row * sums_stride, sums_stride);
+        const auto add =
+            block.rows == kLow ? add_block<Terms, kLow, kRows, Element> : add_block<Terms, 0, kRows, Element>;
+        add(band, block, kIsInt4<Element> ? weights.stride : columns, own + row * sums_stride, sums_stride);
       });
     }
   }
