@@ -40,7 +40,7 @@ def _as_llama_cpp_has_it(name: str, weight: Tensor, config: Any) -> Tensor:
         return weight.T
     if name.endswith(("q_proj.weight", "k_proj.weight")):
         # It rotates neighbouring features, and Transformers those half a head apart.
-        return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return weight.view(-1, 2, config.head_dim // 2, weight.size(1)).transpose(1, 2).flatten(0, 2)
     return weight
 
 
