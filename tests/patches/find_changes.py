@@ -11,7 +11,7 @@ import sys
 import torch
 
 LIBRARIES = ("torch.", "kernels.", "multiprocessing.reduction.")
-CLIENTS = ("accelerate.", "jax.", "transformers.", "peft.")
+CLIENTS = ("accelerate.", "jax.", "transformers.", "peft.", "torchao.")
 # Our own module, PyTorch's counters and caches, and its records of operators, which the dispatcher is asked about.
 BOOKKEEPING = (
     "torch.xla:",
