@@ -27,7 +27,7 @@ WAYS = ["eager", "inductor", "xla", "openxla", "layers", "llama.cpp"]
 OURS = ["xla", "openxla", "layers"]
 PROMPT_LENGTH = 32
 # How far below the CPU's best logit a token's may be, as a share of the largest logit's size.
-ROUNDING = {torch.float32: 2**-13, torch.bfloat16: 2**-4}
+ROUNDING = {torch.float32: 2**-13, torch.bfloat16: 2**-5}
 
 
 class Row(NamedTuple):
@@ -129,12 +129,11 @@ def measure(row: Row, options: argparse.Namespace) -> dict[str, tuple[float, int
     sides = dict(sides_of(row, options))
     for way, (decode, reference) in sides.items():
         tokens = decode(prompt, options.tokens).tokens
-        # llama.cpp keeps its cache in float16.
-        if (
-            reference
-            and shortfall(reference, prompt, tokens)
-            > ROUNDING[torch.bfloat16 if way == "llama.cpp" else reference.dtype]
-        ):
+        if reference is None:
+            continue
+        # llama.cpp keeps its cache in 16 bits.
+        rounding = ROUNDING[torch.bfloat16 if way == "llama.cpp" else reference.dtype]
+        if shortfall(reference, prompt, tokens) > rounding:
             raise AssertionError(f"{way} generates other tokens for {row}")
     turns = [
         [side.decode(prompt, options.tokens).seconds_per_token for side in sides.values()]
