@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -60,7 +61,8 @@ def training() -> str:
     config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)  # type: ignore[arg-type]
     models: dict[str, Any] = {"cpu": transformers.GPT2LMHeadModel(config)}
     models["xla"] = copy.deepcopy(models["cpu"]).to("xla")
-    optimizers = {device: torch.optim.AdamW(model.parameters()) for device, model in models.items()}
+    # At the default rate, training on random tokens is chaotic, and blows any rounding up.
+    optimizers = {device: torch.optim.AdamW(model.parameters(), lr=1e-4) for device, model in models.items()}
     choices, gap = random.Random(0), 0.0
     for longest in choices.choices(range(16, 513), k=200):
         mask = (torch.arange(longest) < torch.tensor([[longest], [choices.randint(8, longest - 1)]])).long()
@@ -99,13 +101,15 @@ def first_run() -> tuple[int, float]:
     return compiles(), total("CompileTime") / 1e9
 
 
-def set_variables(settings: dict[str, str]) -> None:
+def set_up(settings: dict[str, str]) -> None:
     os.environ.update(settings)
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")
 
 
 def in_new_process(function: Callable[[], Any], settings: dict[str, str]) -> Any:
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, set_variables, (stand_in.settings() | settings,)) as pool:
+    with ProcessPoolExecutor(1, context, set_up, (stand_in.settings() | settings,)) as pool:
         return pool.submit(function).result()
 
 
