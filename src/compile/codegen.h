@@ -33,6 +33,9 @@ class Codegen {
   // XLA would skip the rounding of 16-bit intermediates.
   virtual pjrt::Options compile_options() const { return {{"xla_allow_excess_precision", false}}; }
 
+  // For a program that is to be serialized.
+  virtual pjrt::Options storable(pjrt::Options options) const { return options; }
+
   // Whether its devices' memory is all the host's.
   virtual bool shares_host_memory() const { return false; }
 };

@@ -206,7 +206,7 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
                      Program& program) const {
   Lowered lowered = lower(graph, codegen_);
   program.executable = disk != nullptr
-                           ? load_or_compile(lowered, graph.partitions, options, *disk, program.key)
+                           ? load_or_compile(lowered, graph.partitions, codegen_.storable(options), *disk, program.key)
                            : compile_to_run(lowered, graph.partitions, options);
 
   auto& shardings = lowered.result_shardings;

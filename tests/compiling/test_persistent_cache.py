@@ -79,6 +79,12 @@ def test_only_a_whole_entry_is_used(folder, damage):
     assert entry.stat().st_size > len(whole) * 0.9
 
 
+def test_a_program_with_long_sums_is_stored(folder, recwarn):
+    xr.initialize_cache(folder)
+    assert torch.ones(100, next(_lengths)).to("xla").sum(1).sum().item() > 90_000
+    assert (len(list(folder.iterdir())), len(recwarn)) == (1, 0)
+
+
 def test_a_read_only_cache_stores_nothing(folder):
     xr.initialize_cache(folder, readonly=True)
     run_new_program()

@@ -45,6 +45,12 @@ pjrt::Options Backend::compile_options() const {
   return options;
 }
 
+// The plugin cannot serialize a program with one of XNNPACK's fusions.
+pjrt::Options Backend::storable(pjrt::Options options) const {
+  options.erase(kXnnpackOption);
+  return options;
+}
+
 void Backend::start(const pjrt::Plugin& plugin, const std::string& library) {
   if (settings::flag("LAZULI_CACHE_BLOCKS")) cache_freed_blocks(library);
   register_handlers(plugin);

@@ -13,6 +13,7 @@ class Backend final : public runtime::Backend {
   hlo::Target target() const override;
   std::unique_ptr<compile::ProgramRewrites> rewrites(const tape::Graph& graph) const override;
   pjrt::Options compile_options() const override;
+  pjrt::Options storable(pjrt::Options options) const override;
   bool shares_host_memory() const override { return true; }
 
   void start(const pjrt::Plugin& plugin, const std::string& library) override;
