@@ -202,6 +202,13 @@ Hash Family::key_of(const Graph& graph) {
   return hasher.finish();
 }
 
+bool Family::is_mostly_fixed(const Graph& graph) const {
+  size_t changed = 0;
+  for (size_t i = 0; i < first_ops_.size(); ++i)
+    changed += graph.ops[i]->fingerprint != first_ops_[i]->fingerprint ? 1 : 0;
+  return 3 * changed < first_ops_.size();
+}
+
 Watched Family::watch(size_t position, const tape::OpRef& op, const Hash& key, Sketches& sketches) {
   const auto [entry, is_new] = experience_.try_emplace(position);
   const auto observe = [&, &known = entry->second](const Sketch& sketch, const Hash& graph_key) {

@@ -42,6 +42,9 @@ class Family {
 
   Family(const tape::Graph& first, const Hash& first_key) : first_ops_(first.ops), first_key_(first_key) {}
 
+  // Whether most of its ops are the first graph's, as in a step of decoding. Padding then costs little.
+  bool is_mostly_fixed(const tape::Graph& graph) const;
+
   // Nothing if no size or number varies.
   std::optional<PaddedGraph> pad(const tape::Graph& graph, const Hash& key, const Request& request);
 

@@ -205,9 +205,9 @@ std::unique_ptr<pjrt::Executable> Compiler::load_or_compile(const Lowered& lower
 void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, const DiskCache* disk,
                      Program& program) const {
   Lowered lowered = lower(graph, codegen_);
-  program.executable = disk != nullptr
-                           ? load_or_compile(lowered, graph.partitions, codegen_.storable(options), *disk, program.key)
-                           : compile_to_run(lowered, graph.partitions, options);
+  program.executable = disk != nullptr ? load_or_compile(lowered, graph.partitions,
+                                                         codegen_.storable(options), *disk, program.key)
+                                       : compile_to_run(lowered, graph.partitions, options);
 
   auto& shardings = lowered.result_shardings;
   if (graph.partitions > 1 && std::ranges::find(shardings, nullptr) != shardings.end()) {

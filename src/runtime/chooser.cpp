@@ -93,10 +93,13 @@ Chooser::Standing Chooser::standing_of(const Occasion& occasion, Kin& kin,
       std::ranges::any_of(hints, [](const buckets::Hint& hint) { return hint.buckets.has_value(); });
   const bool comes_round = occasion.is_new && cycles_.note(occasion.key, occasion.flush, graphs_);
   const bool has_many_shapes = kin.shapes.size() > kFewShapes;
-  const bool sizes_vary =
-      standing.can_replay
-          ? has_many_shapes && (comes_round || kin.launches >= patience(is_host, latitude.is_for_read))
-          : !hints.empty() || (is_host ? has_many_shapes : kin.shapes.size() > 1);
+  const auto pays_over_replay = [&] {
+    return comes_round || kin.launches >= patience(is_host, latitude.is_for_read) ||
+           (graph.ops.size() >= kFewestOpsInBackground && kin.family.is_mostly_fixed(graph));
+  };
+  const bool sizes_vary = standing.can_replay
+                              ? has_many_shapes && pays_over_replay()
+                              : !hints.empty() || (is_host ? has_many_shapes : kin.shapes.size() > 1);
   standing.wants_buckets =
       latitude.buckets != Latitude::Buckets::kNever && can_be_padded(graph) && !fleet_.spans_processes() &&
       (standing.request.pads_all ||

@@ -114,3 +114,52 @@ def test_the_rules_for_small_graphs_and_settled_sizes():
     """)
     assert seen.pop("counted")[0] <= 3
     assert seen == {"one-offs": [2, 8, 0], "first": [1, 0, 0], "others": [1, 0, 3], "settled": [1, 0, 2]}
+
+
+def test_programs_that_are_due_together_compile_in_parallel():
+    counts = on_stand_in(
+        """
+        x = torch.rand(7)
+        moved = x.to("xla")
+        for name in ["sin"] * 70 + ["cos"] * 70 + ["tanh"] * 70:
+            x, moved = getattr(x, name)(), getattr(moved, name)()
+        torch.testing.assert_close(moved.cpu(), x)
+        print(json.dumps([count("UncachedCompile"), count("BackgroundCompile")]))
+        """,
+        LAZULI_MAX_PROGRAM_OPS="70",
+    )
+    assert counts[0] == 3 and counts[1] >= 1
+
+
+def test_a_size_that_settles_runs_padded_until_its_own_program_is_there():
+    counts = on_stand_in("""
+        def step(length):
+            x = torch.rand(length)
+            moved = x.to("xla")
+            for _ in range(110):
+                x, moved = x.sin() + 1, moved.sin() + 1
+            torch.testing.assert_close(moved.cpu(), x)
+            return count("PaddedLaunch")
+
+        padded = [step(length) for length in (5, 6, *[9] * 8)]
+        started = count("BackgroundCompile")
+        while step(9) > padded[-1]:
+            padded.append(count("PaddedLaunch"))
+        print(json.dumps([padded[9], started, count("UncachedCompile")]))
+    """)
+    assert counts == [9, 1, 3]
+
+
+def test_a_model_is_initialized_with_the_devices_own_random_numbers():
+    code = """
+        with torch.device("xla"):
+            layers = [torch.nn.Linear(3 + i, 9 - i) for i in range(6)]
+        noise = [torch.randn(2, i, dtype=torch.float64, device="xla") for i in range(5)]
+        values = [x.tolist() for x in (*noise, *(x for layer in layers for x in layer.parameters()))]
+        print(json.dumps([values, count("UncachedCompile"), count("Replay")]))
+    """
+    (values, compiles, replays), (expected, *_) = (
+        on_stand_in(code),
+        on_stand_in(code, LAZULI_COMPILE="always"),
+    )
+    assert values == expected and replays >= 1 and compiles <= 3
