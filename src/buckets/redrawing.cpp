@@ -1,6 +1,7 @@
 #include "buckets/redrawing.h"
 
 #include <algorithm>
+#include <set>
 
 #include "buckets/padded_shapes.h"
 #include "hlo/barrier.h"
@@ -226,15 +227,16 @@ Value Redrawing::converted(Value x, const Padding& from, const Padding& to) {
 
 // The program will serve other sizes.
 std::string Redrawing::without_sizes(const std::string& message) const {
+  std::set<std::string> varying;
+  for (size_t i = 0; i < sketch_.numbers.size(); ++i) {
+    if (variant_.is_scalar[i]) varying.insert(std::to_string(sketch_.numbers[i].word));
+  }
   std::string text;
   for (size_t at = 0; at < message.size();) {
     const size_t end =
         std::max(at + 1, std::min(message.find_first_not_of("0123456789", at), message.size()));
     const std::string word = message.substr(at, end - at);
-    const auto is_it = [&](const Form& form) {
-      return varies(form) && std::to_string(size_of(form)) == word;
-    };
-    text += std::ranges::any_of(variant_.forms, is_it) ? "(a size that varies)" : word;
+    text += varying.contains(word) ? "(a size that varies)" : word;
     at = end;
   }
   return text;
