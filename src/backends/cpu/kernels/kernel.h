@@ -13,9 +13,8 @@ enum class Kernel : uint8_t {
   // swapped. They may all be bfloat16.
   kMatmul,
   // x, weights, and those that there are of scales, zeros and a bias. Numbers: whether the weights are
-  // transposed,
-  // their Scaling, the length of a group, and whether to multiply in bfloat16. See streaming/loops.h for the
-  // formats. The result is float32 or bfloat16, or for an x of int8, int32.
+  // transposed, their Scaling, the length of a group, and whether to multiply in bfloat16. See
+  // streaming/loops.h for the formats. The result is float32 or bfloat16, or for an x of int8, int32.
   kFewRowsMatmul,
   // Images and filters have their channels last. Numbers: the groups, then the strides, padding and
   // dilations. With one group, they may all be bfloat16.
@@ -28,9 +27,8 @@ enum class Kernel : uint8_t {
   kAttention,          // query, key, value -> result, logsumexp
   kAttentionGradient,  // gradient, query, key, value, result, logsumexp -> the query's, key's and value's
   // The scale, query, key, value, and maybe a mask with an entry for each key -> result, logsumexp. The
-  // arrays may be
-  // bfloat16, and heads may share keys. Numbers: whether the key, and the value, is [batch, position, head,
-  // feature].
+  // arrays may be bfloat16, and heads may share keys. Numbers: whether the key, and the value, is
+  // [batch, position, head, feature].
   kFewQueriesAttention,
   // Over the rows of a matrix.
   kLayerNorm,          // x, weight, bias, epsilon -> y, mean, 1 / deviation
