@@ -136,12 +136,13 @@ def exported_program_to_stablehlo(
 ) -> StableHLOGraphModule:
     """Converts the result of `torch.export.export`. Its dynamic dimensions stay dynamic.
 
+    If an operator has no one form for all their sizes, a warning names it, and the sizes are the example's.
+
     The result is a pure function: what the model writes to its buffers or inputs is not kept, and its random
     operators give the same numbers at each call.
 
     Raises:
-        RuntimeError: If an operator has no lowering, needs its operands' values, or has no one form for all the
-            sizes of a dynamic dimension.
+        RuntimeError: If an operator has no lowering, or needs its operands' values.
     """
     if not isinstance(exported_model, ExportedProgram):
         raise TypeError(

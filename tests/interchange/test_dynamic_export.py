@@ -325,7 +325,6 @@ def marked(x):
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (torch.nonzero, "nonzero"),
         (lambda x: torch.fft.rfft(x).real, "fft_rfft"),
         (lambda x: torch.searchsorted(x, x), "searchsorted"),
         (lambda x: x[: torch.sym_int(x.shape[0] * 0.9)], "slice"),
@@ -333,11 +332,18 @@ def marked(x):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_operator_with_no_form_for_all_sizes_is_named(function, name):
-    with pytest.raises(
-        RuntimeError, match=rf"with dynamic dimensions: \w+\.{name}.*override_tracing_arguments"
-    ):
-        export(function, [torch.ones(8)], {0: AUTO})
+def test_an_operator_with_no_form_for_all_sizes_is_named_and_fixes_them(function, name):
+    x = torch.arange(8.0)
+    with pytest.warns(UserWarning, match=rf"dynamic dimensions: \w+\.{name}.*override_tracing_arguments"):
+        exported = export(function, [x], {0: AUTO})
+    torch.testing.assert_close(exported(x).cpu(), function(x))
+    with pytest.raises(ValueError, match=r"exported as float32 \[8\]"):
+        exported(x[1:])
+
+
+def test_a_size_that_depends_on_the_data_is_refused():
+    with pytest.raises(RuntimeError, match="nonzero"):
+        export(torch.nonzero, [torch.ones(8)], {0: AUTO})
 
 
 def test_a_custom_call_is_given_its_results_shapes():

@@ -1,5 +1,6 @@
 """From an exported program to a function, with its weights and how to call it."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch_xla._internal.export.bundle import (
     StableHLOModelBundle,
 )
 from torch_xla._internal.export.polymorphic import constraints
+from torch_xla._internal.export.polymorphic.symbolic import NotPolymorphicError
+from torch_xla._internal.export.recording import Recorded
 
 
 def convert(
@@ -28,13 +31,8 @@ def convert(
     """`inputs` are the model's own, flattened. The operators of the kept namespaces become custom calls."""
     state = {**program.state_dict, **program.constants}
     values, locations, constants = _arguments(program, state, inputs)
-    if constraints.is_dynamic(program) and not fixes_sizes:
-        # It imports Dynamo and SymPy, which would slow the start of a process that only loads an export.
-        from torch_xla._internal.export.polymorphic import function
-
-        recorded = function.record(program, values, kept_namespaces)
-    else:
-        recorded = fixed.record(program, values, kept_namespaces)
+    record = _record_for_all_sizes if constraints.is_dynamic(program) and not fixes_sizes else fixed.record
+    recorded = record(program, values, kept_namespaces)
     locations += (InputLocation.constant(len(constants) + i) for i in range(len(recorded.constants)))
     in_spec, out_spec = program.call_spec
     meta = StableHLOFunctionMeta(
@@ -51,6 +49,25 @@ def convert(
     weights = {each.name: _own_copy(state[each.name]) for each in locations if each.name and with_weights}
     functions = [StableHLOFunc(meta, recorded.text, recorded.template)]
     return StableHLOModelBundle(weights, constants + recorded.constants, functions)
+
+
+def _record_for_all_sizes(
+    program: ExportedProgram, values: Sequence[Any], kept_namespaces: Collection[str]
+) -> Recorded:
+    # It imports Dynamo and SymPy, which would slow the start of a process that only loads an export.
+    from torch_xla._internal.export.polymorphic import function
+
+    try:
+        return function.record(program, values, kept_namespaces)
+    except NotPolymorphicError as error:
+        reason = str(error)
+    recorded = fixed.record(program, values, kept_namespaces)
+    warnings.warn(
+        f"this model is exported for its example's sizes only, since it cannot have dynamic dimensions: {reason}. "
+        "To choose the sizes, give override_tracing_arguments",
+        stacklevel=4,
+    )
+    return recorded
 
 
 def _arguments(

@@ -24,18 +24,6 @@ def record(
     program: ExportedProgram, values: Sequence[Any], kept_namespaces: Collection[str]
 ) -> recording.Recorded:
     """`values` are examples of the graph's arguments."""
-    try:
-        return _record(program, values, kept_namespaces)
-    except NotPolymorphicError as error:
-        raise RuntimeError(
-            f"this model cannot be exported as StableHLO with dynamic dimensions: {error}. To fix their sizes, "
-            "give override_tracing_arguments"
-        ) from error.__cause__
-
-
-def _record(
-    program: ExportedProgram, values: Sequence[Any], kept_namespaces: Collection[str]
-) -> recording.Recorded:
     known = constraints.read(program, [value for value in values if isinstance(value, Tensor)])
     samples = Samples(known)
     lowering = Lowering(samples, kept_namespaces)
