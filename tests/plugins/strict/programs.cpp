@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <mutex>
 #include <span>
 #include <utility>
 
@@ -11,6 +12,8 @@ namespace strict {
 namespace {
 
 std::atomic<bool> fails_compiles = false;
+std::mutex latest_mutex;
+std::string latest_program;
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   if (fails_compiles)
@@ -20,6 +23,10 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
       return make_error(Failure{PJRT_Error_Code_UNIMPLEMENTED, "a TPU does not support " + *unfit});
   }
   std::string code(args->program->code, args->program->code_size);
+  {
+    const std::scoped_lock lock(latest_mutex);
+    latest_program = code;
+  }
   MemoryKinds kinds = take_memory_kinds(code);
   PJRT_Program program = *args->program;
   program.code = code.data();
@@ -102,5 +109,8 @@ void wrap_programs(PJRT_Api& api) {
 
 // While this is set, every compile fails, as on a full disk.
 STRICT_EXPORT void strict_fail_compiles(bool fails) { fails_compiles = fails; }
+
+// The text that was compiled last. It lasts until the next compile.
+STRICT_EXPORT const char* strict_latest_program() { return latest_program.c_str(); }
 
 }  // namespace strict
