@@ -5,7 +5,6 @@
 
 namespace lazuli::buckets {
 
-using hlo::Value;
 using hlo::Values;
 
 PaddedOp::PaddedOp(std::shared_ptr<const Sketch> sketch, Variant variant)

@@ -300,9 +300,8 @@ tape::Form Variation::form_of(int64_t axis) {
 }
 
 std::vector<tape::Form> Variation::forms_in(size_t op) {
-  std::vector<tape::Form> forms;
-  for (int64_t axis = 0; axis < std::ssize(ops_[op].sketch->sizes); ++axis)
-    forms.push_back(form_of(first_axes_[op] + axis));
+  std::vector<tape::Form> forms(ops_[op].sketch->sizes.size());
+  for (int64_t axis = 0; axis < std::ssize(forms); ++axis) forms[axis] = form_of(first_axes_[op] + axis);
   return forms;
 }
 

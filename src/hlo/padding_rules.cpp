@@ -15,8 +15,8 @@ constexpr int64_t kWhole = AxisRule::kWhole;
 // The inputs and then their identities, with the body that combines them.
 struct Accumulation {
   Accumulation(const Values& inputs, const Values& identities, const Body& combine) : operands(inputs) {
-    std::vector<DType> dtypes;
-    for (size_t i = 0; i < 2 * inputs.size(); ++i) dtypes.push_back(inputs[i % inputs.size()].dtype());
+    std::vector<DType> dtypes(2 * inputs.size());
+    for (size_t i = 0; i < dtypes.size(); ++i) dtypes[i] = inputs[i % inputs.size()].dtype();
     for (size_t i = 0; i < inputs.size(); ++i) operands.push_back(convert(identities.at(i), dtypes[i]));
     body = detached(combine, dtypes);
     labels.assign(inputs.size(), range(0, inputs[0].rank()));

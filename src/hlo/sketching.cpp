@@ -73,10 +73,10 @@ Body detached(const Body& body, const std::vector<DType>& parameters) {
       for (Value& value : values) value = copies[value.node().id - nodes->front().id];
       return values;
     };
-    for (Node node : *nodes) {
-      node.operands = copied(node.operands);
-      copies.push_back(node.op.empty() ? arguments[copies.size()]
-                                       : Value(&Builder::current().add(std::move(node)), 0));
+    for (const Node& node : *nodes) {
+      Node copy = node;
+      copy.operands = copied(node.operands);
+      copies.push_back(node.op.empty() ? arguments[copies.size()] : Value(&Builder::current().add(copy), 0));
     }
     return copied(results);
   };

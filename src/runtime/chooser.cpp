@@ -203,10 +203,11 @@ std::shared_ptr<const Program> Chooser::compile_padded(const Occasion& occasion,
                                                        const PaddedGraph& padded, bool is_waited_for) {
   const Hash key = padded.graph.key();
   const bool is_first = !std::exchange(kin.is_bucketed, true);
-  auto program = compiler_.find(key);
-  if (program) {
+  const auto known = compiler_.find(key);
+  auto program = known ? known : start(key, padded.graph, is_waited_for);
+  if (known) {
     kin.futile_compiles = std::max(kin.futile_compiles - 1, -kMostFutileCompiles);
-  } else if ((program = start(key, padded.graph, is_waited_for))) {
+  } else if (program) {
     if (!compiler_.is_on_disk(key)) explainer_.note_compile(occasion.bound.graph, graphs_, &padded.graph);
     if (!kin.served_buckets.insert(padded.buckets()).second && padded.ops_at_true_shape.empty())
       ++kin.futile_compiles;
