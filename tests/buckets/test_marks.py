@@ -42,6 +42,17 @@ def test_bad_buckets_are_refused(buckets, error):
         mark_varying(torch.ones(3).to("xla"), 0, buckets)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64, torch.int8], ids=str)
+def test_operators_with_constants_of_any_dtype_are_padded(dtype):
+    def function(x):
+        return torch.nn.functional.pad(x, (1, 2)).tril()
+
+    for length in (20, 33, 47):
+        x = torch.randint(9, (length, 4)).to(dtype)
+        assert torch.equal(function(mark_varying(x.to("xla"), 0)).cpu(), function(x))
+    assert compiles() == 1
+
+
 def test_only_a_dimension_of_an_xla_tensor_can_be_marked():
     with pytest.raises(TypeError, match="expected an xla tensor"):
         mark_varying(torch.ones(3), 0)
