@@ -157,7 +157,8 @@ Plan make_plan(const Operator& op, Arguments arguments, const Hash& key) {
   lowered->name = op.name;
   lowered->fingerprint = key;
   lowered->lowering = op.lowering;
-  if (op.lowering->matmuls == lower::Matmuls::kSome) lowered->precision = torch_precision();
+  lowered->has_matmuls = op.lowering->matmuls == lower::Matmuls::kSome;
+  if (lowered->has_matmuls) lowered->precision = torch_precision();
   // A record is no longer in place.
   const std::string& full_name = op.handle.operator_name().name;
   lowered->full_name = full_name.substr(

@@ -10,7 +10,12 @@
 
 namespace lazuli::runtime {
 
-// The pending work behind it, if it is such a condition and the tape has more. The caller holds the lock.
+// Whether it looks at state that was replaced after the latest matmul, as the test that ends a loop does.
+// That must launch the round, or a graph would have any number of them. The caller holds the lock, here and
+// below.
+bool ends_a_round(const tape::Tape& tape, const tape::TypedDatum& condition);
+
+// The pending work behind it, if it is such a condition.
 std::optional<tape::Slice> condition_apart(const tape::Tape& tape, const tape::TypedDatum& condition);
 
 // `inputs` are on the host. Null if the replay declines an op.

@@ -180,7 +180,8 @@ void Device::compute(const tape::DatumRef& datum) {
 Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
   static auto& known_condition = metrics::counter("KnownCondition");
   auto held = lock();
-  const std::optional<Hash> recipe = datum->pending() && type.bytes() == 1 ? datum->recipe : std::nullopt;
+  const bool may_spare_flush = datum->pending() && type.bytes() == 1 && !ends_a_round(tape_, {datum, type});
+  const std::optional<Hash> recipe = may_spare_flush ? datum->recipe : std::nullopt;
   if (const std::byte* known = recipe ? known_conditions_.find(*recipe) : nullptr) {
     known_condition.add();
     return std::make_shared<const std::byte>(*known);
@@ -192,7 +193,7 @@ Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
     flush();
     return std::make_shared<const std::complex<double>>();  // The widest dtype.
   }
-  if (const tape::DatumRef condition = type.bytes() == 1 ? work_out_apart({datum, type}) : nullptr) {
+  if (const tape::DatumRef condition = may_spare_flush ? work_out_apart({datum, type}) : nullptr) {
     const Rows rows = condition->host->rows();
     held.lock();
     if (recipe) known_conditions_.insert(*recipe, *static_cast<const std::byte*>(rows.get()));
@@ -258,8 +259,11 @@ tape::DatumRef Device::work_out_apart(const tape::TypedDatum& condition) {
   const bool must_flush = queue_.fleet().spans_processes() || (effect_token_ && effect_token_->pending());
   if (!condition.datum->pending() || must_flush) return nullptr;
   const std::optional<tape::Slice> slice = condition_apart(tape_, condition);
+  // One that is all of the tape splits no step. But a library that tests in one place tests in others too,
+  // and those would be compiled only when nothing else happens to be pending.
+  if (!slice || (slice->graph.ops.size() == tape_.records().size() && !has_worked_apart_)) return nullptr;
+  has_worked_apart_ = true;
   held.unlock();
-  if (!slice) return nullptr;
   std::vector<tape::DatumRef> inputs;
   for (size_t i = 0; i < slice->inputs.size(); ++i) {
     const hlo::Type& type = slice->graph.inputs[i].type;

@@ -141,6 +141,7 @@ class Device {
   // One-byte values that have been read, by recipe. Libraries test conditions on positions and masks in the
   // middle of a step; one that has been computed before need not split the step again.
   LruCache<std::byte> known_conditions_{1024};
+  bool has_worked_apart_ = false;
   // What has piled up since the last flush.
   size_t records_at_last_check_ = 0;
   int64_t uploaded_bytes_ = 0;

@@ -48,6 +48,7 @@ class Op {
   bool takes_host_operands = false;
   // Its results have its operands' shapes, and it may be lowered for operands of any sizes.
   bool takes_any_sizes = false;
+  bool has_matmuls = false;
   // If so, the last operand and the last result are effect tokens. See runtime/device.h.
   bool has_effect = false;
 };

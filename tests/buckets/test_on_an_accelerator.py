@@ -30,13 +30,19 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    ("model", "batch"),
-    [("gpt2", 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("gpt2", 3), ("llama", 3)])],
+    ("model", "batch", "end"),
+    [
+        ("gpt2", 1, 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("gpt2", 3, 2), ("llama", 3, 2), ("llama", 1, None)]
+        ),
+    ],
 )
-def test_generate_compiles_nothing_for_a_second_prompt(model, batch):
+def test_generate_compiles_nothing_for_a_second_prompt(model, batch, end):
     calls = on_stand_in(f"""
         import transformers as T
-        more = dict(initializer_range=0.5)
+        more = dict(initializer_range=0.5, eos_token_id={end})
         model = {MODELS[model]}.eval()
         moved, calls = copy.deepcopy(model).to("xla"), []
         for length in (35, 41, 38):

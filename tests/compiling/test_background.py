@@ -80,3 +80,15 @@ def test_a_condition_on_a_mask_does_not_split_the_step():
         assert bool(mask.to("xla").bool().all()) == bool(last)
         torch.testing.assert_close(hidden.sum().cpu(), x.exp().sum())
     assert (met.counter_value("ReplayedCondition"), replays() + executions()) == (2, 2)
+
+
+def test_the_test_that_ends_a_loop_launches_each_round():
+    x = torch.eye(3).to("xla")
+    for _ in range(3):
+        left, before = torch.full((), 5, device="xla"), replays() + executions()
+        while True:
+            x = x @ x
+            left = left - 1
+            if left == 0:
+                break
+        assert replays() + executions() == before + 5
