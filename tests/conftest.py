@@ -5,8 +5,8 @@ import zlib
 import plugin_under_test
 
 os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="2", LAZULI_FALLBACK="silent", LAZULI_COMPILE="always")
-# Or what a test compiled would depend on the shapes in the tests before it.
-os.environ.update(LAZULI_BUCKETS="never")
+# Or what a test compiled would depend on the shapes in the tests before it, and on the clock.
+os.environ.update(LAZULI_BUCKETS="never", LAZULI_BACKGROUND_COMPILE="0")
 os.environ.update(plugin_under_test.settings(device_count=2))
 
 import pytest

@@ -15,6 +15,11 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def in_the_background(monkeypatch):
+    monkeypatch.delenv("LAZULI_BACKGROUND_COMPILE")
+
+
 def long_step(x):
     for _ in range(110):
         x = x.sin() + 1
