@@ -73,8 +73,8 @@ def test_a_run_that_keeps_compiling_warns_once():
     program = """
         import warnings, torch, torch_xla
         warnings.simplefilter("always")
-        for length in range(1, 30):
-            torch.ones(length, device="xla").cpu()
+        for rank in range(1, 30):  # No bucket serves two ranks.
+            torch.ones([1] * rank, device="xla").cpu()
     """
     assert run_python(program, LAZULI_COMPILE="always").stderr.count("PT_XLA_DEBUG=1") == 1
 
