@@ -47,8 +47,8 @@ Value elements_of(Value x, bool may_round) {
   return passes ? elements_of(node.operands[0], may_round) : x;
 }
 
-std::optional<Repetition> repetition_in(Value x, bool may_round) {
-  x = elements_of(x, may_round);
+std::optional<Repetition> repetition_in(Value x) {
+  x = elements_of(x);
   const Node& node = x.node();
   if (node.op != "stablehlo.broadcast_in_dim" || !std::ranges::is_sorted(node.axes)) return std::nullopt;
   Dims own(x.rank(), 1);

@@ -18,6 +18,6 @@ struct Repetition {
 };
 
 // If x's elements come from a broadcast of that form.
-std::optional<Repetition> repetition_in(hlo::Value x, bool may_round = false);
+std::optional<Repetition> repetition_in(hlo::Value x);
 
 }  // namespace lazuli::cpu
