@@ -7,7 +7,7 @@ import argparse
 import itertools
 import mmap
 import multiprocessing
-import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -43,15 +43,6 @@ class Side(NamedTuple):
     reference: Any
 
 
-def best_seconds(function: Callable[[], object]) -> float:
-    def seconds() -> float:
-        start = time.perf_counter()
-        function()
-        return time.perf_counter() - start
-
-    return min(seconds() for _ in range(10))
-
-
 def bandwidth() -> float:
     """The most bytes a second at which PyTorch or the device reads a gibibyte, in huge pages if there are any."""
     memory = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE)
@@ -63,7 +54,7 @@ def bandwidth() -> float:
         lambda: matrix @ matrix[0],
         lambda: (on_device[:1] @ on_device.T).cpu(),
     ]
-    return matrix.nbytes / min(map(best_seconds, readers))
+    return matrix.nbytes / min(min(timeit.repeat(read, number=1, repeat=10)) for read in readers)
 
 
 def stored_bytes(tensor: Any) -> int:

@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "hlo/channels_last.h"
 #include "hlo/exactness.h"
 #include "hlo/printer.h"
 #include "hlo/scalars.h"
@@ -92,11 +93,7 @@ std::string region(const std::vector<DType>& parameters, const Body& body) {
 Value constant(Number number, DType dtype) {
   // Narrow floats and complex numbers are left to the compiler's own conversion.
   if (const DType written = widened(real_dtype(dtype)); written != dtype) {
-    const Value wide = constant(number, written);
-    return {
-        &Builder::current().add(
-            {.op = "stablehlo.convert", .operands = {wide}, .types = {{dtype, {}}}, .is_elementwise = true}),
-        0};
+    return emit_elementwise("stablehlo.convert", {constant(number, written)}, dtype);
   }
   if (is_integer(dtype) && std::holds_alternative<double>(number)) {
     number = static_cast<int64_t>(std::get<double>(number));

@@ -1,5 +1,6 @@
 // Writes slices into an array in place, as into a cache of keys.
 #include <cstring>
+#include <span>
 
 #include "backends/cpu/kernels/routines.h"
 
@@ -8,9 +9,8 @@ namespace lazuli::cpu {
 void replace_slices(const Call& call) {
   const hlo::Type& type = call.results[0].type;
   const int64_t axis = call.numbers[0], length = type.dims[axis], count = call.operands[1].type.numel();
-  int64_t outer = 1;
-  for (int64_t i = 0; i < axis; ++i) outer *= type.dims[i];
-  const int64_t bytes = type.bytes() / (outer * length);
+  const int64_t outer = hlo::product(std::span(type.dims).first(axis)),
+                bytes = type.bytes() / (outer * length);
   const auto* const positions = reinterpret_cast<const int64_t*>(call.operands[1].data);
   for (int64_t i = 0; i < outer; ++i) {
     for (int64_t j = 0; j < count; ++j) {

@@ -50,8 +50,7 @@ Values attention_of_few_queries(KernelCalls& kernels, const AttentionOperands& a
   without_ranges.first_keys = {};
   const Value query = attention.query;
   if (!kernels.are_on() || !without_ranges.is_ordinary() || query.size(2) > kMostQueries ||
-      attention.key.numel() < kFewestElements ||
-      (query.dtype() != DType::kFloat32 && query.dtype() != DType::kBFloat16))
+      attention.key.numel() < kFewestElements || !is_usual_float(query.dtype()))
     return {};
   Values arrays{with_shared_heads(attention.key), with_shared_heads(attention.value)};
   if (arrays[0].dims() != arrays[1].dims()) arrays = {attention.key, attention.value};

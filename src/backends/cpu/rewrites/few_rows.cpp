@@ -29,7 +29,6 @@ struct Stored {
   Values scales_and_zeros;
 };
 
-bool is_usual_float(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kBFloat16; }
 bool is_readable(DType dtype) { return is_usual_float(dtype) || dtype == DType::kInt8; }
 
 // Recognizes q * scale, (q - zero) * scale and q * scale - zero, with a scale for each group of a column.

@@ -16,6 +16,11 @@ constexpr int64_t kNarrowestColumns = 8;
 // Reducing even one row of this length is quicker in a kernel than by starting XNNPACK.
 constexpr int64_t kShortestLoneRow = 256;
 
+// The floats that the streaming loops read and write.
+constexpr bool is_usual_float(hlo::DType dtype) {
+  return dtype == hlo::DType::kFloat32 || dtype == hlo::DType::kBFloat16;
+}
+
 class KernelCalls {
  public:
   // With the builder of `main` as the current one.

@@ -96,7 +96,7 @@ Value Rewrites::float_extreme(Value x, const Dims& axes, bool is_maximum) {
 Value Rewrites::argmax(Value x, int64_t axis) {
   constexpr int64_t kShortestRow = 1024;
   if (!kernels_.are_on() || axis != x.rank() - 1 || x.size(axis) < kShortestRow || x.numel() == 0 ||
-      (x.dtype() != DType::kFloat32 && x.dtype() != DType::kBFloat16))
+      !is_usual_float(x.dtype()))
     return {};
   return kernels_.call(Kernel::kArgmax, {unwidened(x)}, {{DType::kInt64, pick(x.dims(), range(0, axis))}})[0];
 }

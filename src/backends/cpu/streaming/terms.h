@@ -89,8 +89,7 @@ constexpr int band_rows(int64_t left) {
 
 template <typename Terms>
 constexpr int64_t words_in_row(int64_t depth) {
-  constexpr int64_t kTermsInRun = kRunWords * Terms::kTerms;
-  return (depth + kTermsInRun - 1) / kTermsInRun * kRunWords;
+  return round_up(depth, kRunWords * Terms::kTerms) / Terms::kTerms;
 }
 
 // Calls `use(band, its first row)`.
