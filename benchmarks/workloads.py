@@ -140,10 +140,100 @@ def convnext() -> Workload:
     )
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        output: Tensor = super().forward(x)[0]
+        return output
+
+
+def lstm(width: int = 256, vocabulary: int = 4096) -> Workload:
+    """Many small matmuls, each of which needs the one before."""
+    layers = nn.Embedding(vocabulary, width), Recurrent(width, width, 2, batch_first=True)
+    model = Classifier(*layers, nn.Linear(width, vocabulary))
+    return model, tuple(torch.randint(vocabulary, (16, 64)) for _ in range(2))
+
+
+def moe() -> Workload:
+    """Each token goes to two of eight experts."""
+    tokens = torch.randint(8192, (2, 256))
+    settings = {"vocab_size": 8192, "intermediate_size": 512, "num_key_value_heads": 2, "use_cache": False}
+    return from_transformers("MixtralForCausalLM", tokens, tokens, **settings, **_SMALL_TRANSFORMER)
+
+
+class TimedBlock(nn.Module):
+    """Two convolutions with group normalisation, and the time's embedding added between them."""
+
+    def __init__(self, inputs: int, outputs: int, time_width: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, outputs, 3, padding=1))
+            for width in (inputs, outputs)
+        )
+        self.time = nn.Sequential(nn.SiLU(), nn.Linear(time_width, outputs))
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        output: Tensor = self.skip(x) + self.second(self.first(x) + self.time(time)[..., None, None])
+        return output
+
+
+class Denoiser(nn.Module):
+    """A UNet of two levels, with attention at the lower."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        wide, timed = 2 * width, 4 * width
+        self.time = nn.Sequential(nn.Linear(width, timed), nn.SiLU(), nn.Linear(timed, timed))
+        self.enter, self.down = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, width, 3, 2, padding=1)
+        sizes = (width, width), (width, wide), (wide, wide), (wide + width, width)
+        self.blocks = nn.ModuleList(TimedBlock(*pair, timed) for pair in sizes)
+        self.norm, self.attention = nn.GroupNorm(8, wide), nn.MultiheadAttention(wide, 4, batch_first=True)
+        self.leave = nn.Sequential(nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, 3, 3, padding=1))
+        self.frequencies = nn.Buffer(torch.logspace(0, -4, width // 2))
+
+    def forward(self, images: Tensor, noise: Tensor, steps: Tensor) -> Tensor:
+        angles = steps[:, None] * self.frequencies
+        time = self.time(torch.cat([angles.sin(), angles.cos()], 1))
+        upper = self.blocks[0](self.enter(images + noise), time)
+        lower = self.blocks[1](self.down(upper), time)
+        pixels = self.norm(lower).flatten(2).mT
+        lower = lower + self.attention(pixels, pixels, pixels, need_weights=False)[0].mT.reshape(lower.shape)
+        lower = functional.interpolate(self.blocks[2](lower, time), scale_factor=2)
+        return functional.mse_loss(self.leave(self.blocks[3](torch.cat([lower, upper], 1), time)), noise)
+
+
+def unet() -> Workload:
+    """A diffusion model's step."""
+    return Denoiser(64), (torch.randn(8, 3, 32, 32), torch.randn(8, 3, 32, 32), torch.randint(1000, (8,)))
+
+
+class LowRank(nn.Module):
+    def __init__(self, frozen: nn.Linear, rank: int = 8) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.frozen(x) + self.up(self.down(x)) * 2
+        return output
+
+
+def lora() -> Workload:
+    """`llama` with frozen weights, and adapters on its queries and values."""
+    model, batch = llama()
+    model.requires_grad_(False)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and name.endswith(("q_proj", "v_proj")):
+            model.set_submodule(name, LowRank(layer))
+    return model, batch
+
+
 BUILDERS: dict[str, Callable[[], Workload]] = {
-    build.__name__: build for build in (mlp, gpt, resnet, distilgpt2, bert, llama, vit, convnext)
+    build.__name__: build
+    for build in (mlp, gpt, resnet, distilgpt2, bert, llama, vit, convnext, lstm, moe, unet, lora)
 }
-FROM_TRANSFORMERS = {"distilgpt2", "bert", "llama", "vit", "convnext"}
+FROM_TRANSFORMERS = {"distilgpt2", "bert", "llama", "vit", "convnext", "moe", "lora"}
 
 # The others would leave an accelerator waiting for the host.
 LARGE_BUILDERS: dict[str, Callable[[], Workload]] = {
