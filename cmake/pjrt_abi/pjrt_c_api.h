@@ -33,7 +33,7 @@ struct PJRT_Memory;
 struct PJRT_SerializedExecutable;
 struct PJRT_TopologyDescription;
 
-enum PJRT_Extension_Type : unsigned { PJRT_Extension_Type_Custom_Partitioner = 2, PJRT_Extension_Type_FFI = 5 };
+enum PJRT_Extension_Type : unsigned { PJRT_Extension_Type_Profiler = 1, PJRT_Extension_Type_Custom_Partitioner = 2, PJRT_Extension_Type_FFI = 5 };
 struct PJRT_Extension_Base { size_t struct_size; PJRT_Extension_Type type; PJRT_Extension_Base* next; };
 LAZULI_STRUCT(Api_Version, int major_version; int minor_version);
 

@@ -267,13 +267,16 @@ def end_unmarked_step(has_ended: bool, /) -> None: ...
 
 # `report` gets a notice's topic and text. `locate` gives the scope, function, file and line that is recording.
 def set_listener(
-    report: Callable[[int, bytes], None], locate: Callable[[], tuple[bytes, bytes, bytes, int]], /
+    report: Callable[[int, bytes], None], locate: Callable[[], tuple[bytes, bytes, bytes, int]], name_module: Callable[[], bytes], /
 ) -> None: ...
 
 # While it is on, spans named Record, Flush, Compile, Replay, Execute, TransferToDevice and TransferFromDevice are
 # kept, up to a million. Taking them gives each one's name, native thread id, start in nanoseconds since the epoch
 # and length, and then the number that were dropped. Execute is on no thread, and has the id 0.
 def set_timeline(enabled: bool, /) -> None: ...
+def take_device_work(
+    stops_plugin: bool, /
+) -> tuple[list[tuple[str, str, str, str, int, int, int, int]], int, bytes]: ...
 def take_timeline() -> tuple[list[tuple[str, int, int, int]], int]: ...
 
 # Records one operation, given in MLIR's syntax, below autograd. `declarations` are the functions that it calls.

@@ -22,11 +22,11 @@ Log& log() {
   return instance;
 }
 
+}  // namespace
+
 int64_t now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
-
-}  // namespace
 
 int64_t start() { return enabled.load(std::memory_order_relaxed) ? now() : 0; }
 

@@ -21,6 +21,8 @@ constexpr int64_t kNoThread = 0;
 
 inline std::atomic<bool> enabled = false;
 
+int64_t now();
+
 // The time, or 0 while the timeline is off.
 int64_t start();
 

@@ -36,6 +36,9 @@ class Codegen {
   // For a program that is to be serialized.
   virtual pjrt::Options storable(pjrt::Options options) const { return options; }
 
+  // For a plugin without a profiler: an optimized xla.HloModuleProto, changed to time its own instructions.
+  std::string (*with_timers)(std::string_view module) = nullptr;
+
   // Whether its devices' memory is all the host's.
   virtual bool shares_host_memory() const { return false; }
 };

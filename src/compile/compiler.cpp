@@ -175,7 +175,7 @@ std::unique_ptr<pjrt::Executable> Compiler::compile_own_part(const Lowered& lowe
       compile(lowered, partitions, with_defaults({{"xla_backend_optimization_level", int64_t{0}}}, options));
   return client_.compile_optimized(
       mesh_.own_part(whole->optimized_module(), order_or_natural(lowered, partitions)),
-      fitted(lowered, options));
+      fitted(lowered, options), client_.device_ids());
 }
 
 // Ranks that come to one program together compile it once.
@@ -222,6 +222,8 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
   }
   program.result_shardings = std::move(shardings);
   program.inputs = graph.inputs;
+  program.options = fitted(lowered, options);
+  program.device_ids = graph.partitions > 1 && mesh_.stand_in ? client_.device_ids() : partitioning_of(lowered, graph.partitions).device_ids;
   if (!mesh_.stand_in) program.device_order = std::move(lowered.device_order);
   program.input_of_parameter = std::move(lowered.input_of_parameter);
   program.faults = std::move(lowered.faults);
@@ -234,6 +236,25 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
   require(needed <= memory_limit_, ErrorKind::kOutOfMemory,
           "{} The program needs {:.1f} GiB, and the device has {:.1f} GiB", pjrt::kOutOfMemoryWords,
           static_cast<double>(needed) / kGiB, static_cast<double>(memory_limit_) / kGiB);
+}
+
+std::shared_ptr<const Profiled> Compiler::profiled(const std::shared_ptr<const Program>& program) const {
+  const std::scoped_lock lock(mutex_);
+  if (program->profiled) return program->profiled;
+  const auto made = std::make_shared<Profiled>();
+  process::run_in_background([this, program, made] {
+    const int64_t began = timeline::start();
+    auto error = error_of([&] {
+      const std::string module = program->executable->optimized_module();
+      made->labels = labels_in(module);
+      if (codegen_.with_timers != nullptr)
+        made->executable =
+            client_.compile_optimized(codegen_.with_timers(module), program->options, program->device_ids);
+    });
+    timeline::add("PrepareProfile", began);
+    made->compiled.finish(std::move(error));
+  });
+  return program->profiled = made;
 }
 
 std::shared_ptr<const pjrt::Executable> Compiler::compile_aside(const tape::Graph& graph) const {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -16,10 +17,18 @@
 #include "compile/program_text.h"
 #include "pjrt/client.h"
 #include "tape/graph.h"
+#include "tape/labels.h"
 
 namespace lazuli::compile {
 
 class DiskCache;
+
+// What a profile needs of a program.
+struct Profiled {
+  Completion compiled;
+  std::unique_ptr<pjrt::Executable> executable;  // To run in the program's place, if that cannot be timed.
+  std::unordered_map<std::string, tape::Label> labels;  // By the names of the instructions.
+};
 
 struct Program {
   Hash key;
@@ -38,7 +47,11 @@ struct Program {
   hlo::Dims device_order;       // In which the executable takes the devices. Empty for their own.
   int64_t allocated_bytes = 0;  // By each run.
 
+  pjrt::Options options;
+  std::vector<int64_t> device_ids;  // Of the partitions, if there are several.
+
   mutable std::atomic<bool> has_run = false;
+  mutable std::shared_ptr<const Profiled> profiled;  // Under the compiler's lock.
 
   // After a failure, the fingerprints of the ops to blame. Empty if none stands out, or memory was short.
   std::unordered_set<Hash, HashOfHash> culprits;
@@ -74,6 +87,9 @@ class Compiler {
   std::shared_ptr<const Program> find(const Hash& graph_key);
   std::shared_ptr<const Program> start(const Hash& graph_key, tape::Graph graph);
   bool is_on_disk(const Hash& graph_key) const;
+
+  // Of a program that has been compiled. It returns at once too.
+  std::shared_ptr<const Profiled> profiled(const std::shared_ptr<const Program>& program) const;
 
   // For looking at. Both wait, and neither counts or keeps anything.
   std::shared_ptr<const pjrt::Executable> compile_aside(const tape::Graph& graph) const;

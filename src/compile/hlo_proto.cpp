@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/protobuf.h"
+#include "compile/hlo_fields.h"
 
 namespace lazuli::compile {
 namespace {
@@ -83,6 +84,23 @@ std::vector<hlo::ShardingRef> result_shardings(std::string_view module, const st
   for (size_t i = 0; i < results.size(); ++i)
     shardings.push_back(to_sharding(each.at(i), results[i].rank(), device_order));
   return shardings;
+}
+
+std::unordered_map<std::string, tape::Label> labels_in(std::string_view module) {
+  std::unordered_map<std::string, tape::Label> labels;
+  // Of each computation, that of its last instruction which has one. A computation comes before its callers.
+  std::unordered_map<int64_t, std::string_view> last_names;
+  for (const protobuf::Message& computation : protobuf::Message(module).messages(fields::kComputations)) {
+    std::string_view& last = last_names[computation.number(fields::kComputationId)];
+    for (const protobuf::Message& instruction : computation.messages(fields::kInstructions)) {
+      std::string_view name = instruction.message(fields::kMetadata).text(fields::kOpName);
+      const std::string_view opcode = instruction.text(fields::kOpcode);
+      if (name.empty() && opcode == "fusion") name = last_names[instruction.numbers(fields::kCalled).at(0)];
+      if (!name.empty() && opcode != "parameter") last = name;
+      labels.emplace(instruction.text(fields::kName), tape::Label::in(name));
+    }
+  }
+  return labels;
 }
 
 }  // namespace lazuli::compile

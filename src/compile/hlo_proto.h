@@ -1,13 +1,16 @@
-// The shardings that the partitioner chose, which a plugin tells only in XLA's own messages.
+// What a plugin tells only in XLA's own messages: the shardings that the partitioner chose, and the
+// instructions that the optimizer made.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "hlo/sharding.h"
+#include "tape/labels.h"
 
 namespace lazuli::compile {
 
@@ -25,5 +28,8 @@ std::string tuple_sharding_proto(std::span<const hlo::Sharding> elements);
 // Of a compiled xla.HloModuleProto.
 std::vector<hlo::ShardingRef> result_shardings(std::string_view module, const std::vector<hlo::Type>& results,
                                                const hlo::Dims& device_order);
+
+// Likewise. Each instruction has one, which is empty if XLA has lost it.
+std::unordered_map<std::string, tape::Label> labels_in(std::string_view module);
 
 }  // namespace lazuli::compile

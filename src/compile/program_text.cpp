@@ -67,6 +67,7 @@ Lowered lower_program(const tape::Graph& graph, const Codegen& codegen, const At
   hlo::Builder builder;
   std::unique_ptr<ProgramRewrites> rewrites = codegen.rewrites(graph);
   module.rewrites = rewrites.get();
+  module.labels_nodes = true;
   module.splits_contractions = attempt.splits_contractions;
   module.place_partitions(attempt.device_order);
   Lowered lowered{.input_of_parameter = inputs_in_parameter_order(graph)};
@@ -132,10 +133,11 @@ std::string lower_for_reading(const tape::Graph& graph, std::span<const int64_t>
   hlo::Attributes attributes;
   Values inputs(graph.inputs.size());
   for (const int32_t i : inputs_in_parameter_order(graph)) {
+    module.locate(fmt::format("\"p{}\"", attributes.parameters.size()));
     inputs[i] = builder.parameter(graph.inputs[i].type);
-    module.locations[&inputs[i].node()] = fmt::format("\"p{}\"", attributes.parameters.size());
     attributes.parameters.push_back(boundary_attribute(graph.inputs[i].sharding));
   }
+  module.locate({});
   return print_module(builder, lower_main(graph, inputs, scalars), attributes);
 }
 

@@ -69,6 +69,7 @@ const Node& Builder::add(Node node) {
     require(operand.node().id >= first_id_, "{} uses a value from outside its region", node.op);
   }
   node.id = first_id_ + std::ssize(nodes_);
+  node.location = location;
   node.forms = possible_forms(node);
   return nodes_.emplace_back(std::move(node));
 }

@@ -97,6 +97,7 @@ struct Node {
   Value scalar;  // The row that it decodes. See scalars.h.
   Dims equals;   // Of a manual value: for each device, the first that is known to hold the same.
   int64_t id = 0;
+  size_t location = 0;  // Its place among the module's. The first is none.
   Forms forms = 0;
   bool is_elementwise = false;
   std::shared_ptr<const AxisRule> rule;  // Only in a sketch. See sketching.h.
@@ -134,6 +135,9 @@ class Builder {
   // The nodes to come belong to the next of PyTorch's operators.
   void begin_operator() { operator_id_ = first_id_ + std::ssize(nodes_); }
   bool is_of_earlier_operator(Value x) const { return x.node().id < operator_id_; }
+
+  // That of the nodes to come.
+  size_t location = 0;
 
   // XLA allows few operations in the body of a reduction, sort or scatter.
   bool is_scalar_region = false;

@@ -102,6 +102,11 @@ Values Module::call(const Hash& key, const Values& arguments, const Body& body) 
   return results;
 }
 
+void Module::locate(std::string location) {
+  Builder::current().location = location.empty() ? 0 : locations_.size();
+  if (!location.empty()) locations_.push_back(std::move(location));
+}
+
 void Module::declare(const std::string& functions) {
   if (!declared_.insert(Hasher().add(functions).finish()).second) return;
   declarations_ += functions;

@@ -74,10 +74,16 @@ class Module {
   // While the body of a manual computation is built.
   bool is_on_each_device = false;
 
-  // In MLIR's syntax, for the nodes of `main`.
-  std::unordered_map<const Node*, std::string> locations;
+  // Whether each node says which operator it is a part of. See tape/labels.h.
+  bool labels_nodes = false;
+
+  // In MLIR's syntax. The current builder's nodes get this one from now on.
+  void locate(std::string location);
+  const std::string& location_of(const Node& node) const { return locations_[node.location]; }
 
  private:
+  std::vector<std::string> locations_{""};
+
   struct Function {
     std::string name;
     std::vector<Type> result_types;

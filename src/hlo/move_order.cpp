@@ -160,7 +160,6 @@ FunctionBody with_barriers(const Nodes& nodes, const Values& results, const Wait
         operand = Value(add({"stablehlo.optimization_barrier", held, types_of(held)}), 0);
       }
       copies[&node] = add(std::move(copy));
-      if (module.locations.contains(&node)) module.locations[copies[&node]] = module.locations.at(&node);
     });
   }
   body.results = copied(results);

@@ -32,9 +32,7 @@ std::string print_types(const Values& values) {
 }
 
 std::string location_of(const Node& node) {
-  const Module* const module = Module::if_any();
-  if (module == nullptr || !module->locations.contains(&node)) return {};
-  return fmt::format(" loc({})", module->locations.at(&node));
+  return node.location == 0 ? "" : fmt::format(" loc({})", Module::current().location_of(node));
 }
 
 bool only_moves_elements(const Node& node) {

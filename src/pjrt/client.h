@@ -62,8 +62,8 @@ class Client {
   std::unique_ptr<Executable> load(std::string_view serialized, std::string_view text,
                                    const Options& overrides, const Partitioning& partitioning) const;
 
-  // From `Executable::optimized_module`, for a partition on each of this client's devices.
-  std::unique_ptr<Executable> compile_optimized(std::string module, const Options& overrides) const;
+  // From `Executable::optimized_module`, for a partition on each of these devices, or else for any one.
+  std::unique_ptr<Executable> compile_optimized(std::string module, const Options& overrides, std::vector<int64_t> device_ids) const;
 
   std::vector<int64_t> device_ids() const;
 

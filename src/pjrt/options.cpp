@@ -32,7 +32,7 @@ std::string serialize(const Partitioning& partitioning) {
     assignment += bytes_field(kPartition, number_field(kDeviceOfReplica, id));
   std::string fields =
       number_field(kReplicas, 1) + number_field(kPartitions, count) + bytes_field(kAssignment, assignment);
-  if (partitioning.is_done) return fields + number_field(kBackendOnly, 1);
+  if (partitioning.is_done) return fields;
   fields += number_field(kUseSpmd, 1) + number_field(kUseShardy, 1);
   for (const bool is_open : partitioning.open_results) fields += number_field(kOpenResults, is_open ? 1 : 0);
   return fields;
@@ -54,7 +54,7 @@ std::string serialize_replicas(const std::vector<int64_t>& device_ids) {
 std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning,
                                       const std::vector<int64_t>& replica_device_ids) {
   const bool is_whole = partitioning.device_ids.empty(), is_portable = is_whole && replica_device_ids.empty();
-  const std::string build = number_field(kDeviceOrdinal, -1) +
+  const std::string build = number_field(kDeviceOrdinal, -1) + (partitioning.is_done ? number_field(kBackendOnly, 1) : "") +
                             (is_whole ? serialize_replicas(replica_device_ids) : serialize(partitioning));
   std::string message = bytes_field(kBuildOptions, build) + number_field(kPortable, is_portable ? 1 : 0);
   for (const auto& [name, value] : overrides) {

@@ -13,6 +13,7 @@
 #include "hlo/scalars.h"
 #include "runtime/launch_terms.h"
 #include "runtime/memory_blame.h"
+#include "runtime/profile.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -103,6 +104,8 @@ std::shared_ptr<const Completion> Queue::advance() {
       give_up_on(job, *error);
       continue;
     }
+    job.profiled = timeline::enabled ? compiler_.profiled(job.program) : nullptr;
+    if (job.profiled && !job.profiled->compiled.done()) return {job.profiled, &job.profiled->compiled};
     if (in_flight_.size() >= most_in_flight(*job.program)) return in_flight_.front().awaited();
     try {
       if (auto obstacle = restage(job)) return obstacle;
@@ -248,12 +251,15 @@ void Queue::launch(Job& job) {
       arguments.push_back(packed.back().handle());
     }
   }
-  auto execution = program.executable->execute(
+  const bool is_timed = job.profiled && job.profiled->executable;
+  const auto end = job.profiled ? profile::note_launch(devices[0]->plugin(), job.profiled, job.tape) : nullptr;
+  auto execution = (is_timed ? job.profiled->executable : program.executable)->execute(
       devices, arguments, program.result_sizes,
-      [this, sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start(),
+      [this, end, sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start(),
        is_large = program.allocated_bytes >= kLargeProgramBytes] {
         if (is_large) backend_.note_large_program_ended();
         time.amend(sample, stopwatch.nanoseconds());
+        if (end) *end = timeline::now();
         timeline::add("Execute", began, timeline::kNoThread);
       });
 

@@ -80,6 +80,7 @@ class Queue {
     Hash key;
     std::shared_ptr<const compile::Program> program;
     std::shared_ptr<const buckets::PaddedGraph> padded;
+    std::shared_ptr<const compile::Profiled> profiled;
     Downloads downloads;
     bool has_looked_ahead = false;
     // For a replay: the values that the host cannot read as they lie, and their copies.

@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "base/timeline.h"
 #include "runtime/graph_traits.h"
+#include "runtime/profile.h"
 #include "runtime/queue.h"
 #include "tape/access.h"
 
@@ -108,7 +109,9 @@ std::shared_ptr<const Completion> Queue::replay(Job& job) {
     if (makes_large_array(*record.op)) process::release_free_memory();
     // Once an index has been out of range, kernels that trust an earlier check of it are not safe.
     const bool is_suspect = reports_.is_suspect(job.tape, record);
+    const int64_t began = timeline::start();
     if (!is_suspect && backend_.replay(job.tape, record, *fleet_.own.front())) {
+      profile::add_replayed(record, began);
       job.tape.release(next++);
     } else if (const auto loss = failure_among(job.tape.operands(record))) {
       for (const tape::DatumRef& result : job.tape.results(record)) result->loss = loss;

@@ -1,11 +1,14 @@
 #include "tape/diagnostics.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <deque>
 #include <mutex>
 #include <utility>
 
 #include "base/settings.h"
+#include "base/timeline.h"
 
 namespace lazuli::tape::diagnostics {
 namespace {
@@ -40,11 +43,17 @@ bool explains() { return is_explaining; }
 bool saves_graphs() { return is_saving; }
 
 OriginRef current_origin() {
-  if (!is_locating.load(std::memory_order_relaxed)) [[likely]] {
+  const bool locates = is_locating.load(std::memory_order_relaxed);
+  if (!locates && !timeline::enabled.load(std::memory_order_relaxed)) [[likely]] {
     return nullptr;
   }
-  Origin origin = current_listener.locate();
+  Origin origin = locates ? current_listener.locate() : Origin{};
   origin.goes_into_programs = is_annotating;
+  origin.time = timeline::start();
+  if (origin.time != 0 && current_listener.name_module != nullptr) {
+    origin.module = current_listener.name_module();
+    origin.thread = gettid();
+  }
   return std::make_shared<const Origin>(std::move(origin));
 }
 

@@ -16,6 +16,10 @@ struct Origin {
   std::string file;
   int64_t line;
   bool goes_into_programs;
+  // Only while a profile is taken: the torch.nn.Module's path, and where on the timeline this was.
+  std::string module;
+  int64_t time;
+  int64_t thread;
 };
 
 using OriginRef = std::shared_ptr<const Origin>;
@@ -27,6 +31,7 @@ enum class Topic : uint8_t { kWarning, kExplanation, kGraph };
 struct Listener {
   void (*hear)(Topic topic, const std::string& text);
   Origin (*locate)();
+  std::string (*name_module)();
 };
 
 void set_listener(const Listener& listener);
@@ -36,7 +41,7 @@ void read_settings();
 bool explains();      // PT_XLA_DEBUG
 bool saves_graphs();  // XLA_SAVE_TENSORS_FILE
 
-// Null unless XLA_IR_DEBUG or XLA_HLO_DEBUG is set. The caller must hold no lock.
+// Null unless XLA_IR_DEBUG or XLA_HLO_DEBUG is set, or a profile is taken. The caller must hold no lock.
 OriginRef current_origin();
 
 // The text is made when it is delivered.

@@ -9,6 +9,7 @@
 #include "hlo/partitioning.h"
 #include "hlo/printer.h"
 #include "hlo/scalars.h"
+#include "tape/labels.h"
 
 namespace lazuli::tape {
 namespace {
@@ -74,10 +75,16 @@ class Scalars {
   int64_t next_ = 0;
 };
 
-std::string location_of(const Op& op, const Origin& origin) {
-  const std::string name =
-      origin.scope.empty() ? op.qualified_name() : origin.scope + "/" + op.qualified_name();
-  return fmt::format("{}({}:{}:0)", hlo::quoted(name), hlo::quoted(origin.file), origin.line);
+std::string location_of(const Graph& graph, size_t i, bool is_main) {
+  const Origin* const origin = is_main && i < graph.origins.size() ? graph.origins[i].get() : nullptr;
+  const bool has_line = origin != nullptr && origin->goes_into_programs;
+  const bool is_labelled = hlo::Module::current().labels_nodes;
+  if (!has_line && !is_labelled) return {};
+  std::string name = graph.ops[i]->qualified_name();
+  if (is_labelled) name = Label{name, is_main ? std::optional(i) : std::nullopt}.text();
+  if (!has_line) return hlo::quoted(name);
+  if (!origin->scope.empty()) name = origin->scope + "/" + name;
+  return fmt::format("{}({}:{}:0)", hlo::quoted(name), hlo::quoted(origin->file), origin->line);
 }
 
 Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool is_main) {
@@ -89,7 +96,8 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
   auto next_operand = graph.operands.begin();
   for (size_t i = 0; i < graph.ops.size(); ++i) {
     const Op& op = *graph.ops[i];
-    const size_t first_node = builder.nodes().size(), first_fault = builder.faults().size();
+    const size_t first_fault = builder.faults().size();
+    if (hlo::Module* const module = hlo::Module::if_any()) module->locate(location_of(graph, i, is_main));
     builder.begin_operator();
     Values operands(op.operand_types.size());
     for (Value& operand : operands) operand = value_of(*next_operand++);
@@ -101,11 +109,8 @@ Values lower_ops(const Graph& graph, const Values& inputs, Scalars scalars, bool
       fault.message = fmt::format("{}: {}", op.name, fault.message);
       fault.op = i;
     }
-    if (!is_main || i >= graph.origins.size() || !graph.origins[i] || !graph.origins[i]->goes_into_programs)
-      continue;
-    for (size_t node = first_node; node < builder.nodes().size(); ++node)
-      hlo::Module::current().locations[&builder.nodes()[node]] = location_of(op, *graph.origins[i]);
   }
+  builder.location = 0;
   Values outputs;
   for (const Graph::Output& output : graph.outputs) outputs.push_back(value_of(output.value));
   return outputs;

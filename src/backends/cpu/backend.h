@@ -2,13 +2,17 @@
 #pragma once
 
 #include "backends/cpu/replay.h"
+#include "backends/cpu/timers.h"
 #include "runtime/backend.h"
 
 namespace lazuli::cpu {
 
 class Backend final : public runtime::Backend {
  public:
-  Backend() { replay = replay_on_host; }
+  Backend() {
+    replay = replay_on_host;
+    with_timers = cpu::with_timers;
+  }
 
   hlo::Target target() const override;
   std::unique_ptr<compile::ProgramRewrites> rewrites(const tape::Graph& graph) const override;

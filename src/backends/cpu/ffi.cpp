@@ -11,7 +11,10 @@
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/spread/device_calls.h"
+#include "backends/cpu/timers.h"
 #include "base/attempt.h"
+#include "base/timeline.h"
+#include "runtime/profile.h"
 
 namespace lazuli::cpu {
 namespace {
@@ -125,6 +128,19 @@ ffi::Error give_partition_id(ffi::ResultBufferR0<ffi::U32> number, ffi::Dictiona
   return error ? to_ffi(*error) : ffi::Error::Success();
 }
 
+ffi::Error start_timer(ffi::ResultBufferR0<ffi::S64> start) {
+  *start->typed_data() = timeline::now();
+  return ffi::Error::Success();
+}
+
+ffi::Error stop_timer(ffi::BufferR0<ffi::S64> start, ffi::ResultBufferR0<ffi::S64> length, std::string_view name,
+                      int32_t ordinal) {
+  *length->typed_data() = timeline::now() - *start.typed_data();
+  runtime::profile::add(
+      {std::string(name), fmt::format("CPU:{}", ordinal), *start.typed_data(), *length->typed_data()});
+  return ffi::Error::Success();
+}
+
 // XLA first calls a handler to ask for its version. The plugin refuses any after 0.2, and the headers may be
 // of any jaxlib: what these handlers use of them has stayed the same.
 XLA_FFI_Error* call(const ffi::Ffi& handler, XLA_FFI_CallFrame* frame) {
@@ -165,6 +181,22 @@ XLA_FFI_Error* handle_partition_id(XLA_FFI_CallFrame* frame) {
                                              .Attrs()
                                              .Ctx<ffi::DeviceOrdinal>()
                                              .To(give_partition_id)
+                                             .release();
+  return call(*handler, frame);
+}
+
+XLA_FFI_Error* handle_start_timer(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* const handler = ffi::Ffi::Bind().Ret<ffi::BufferR0<ffi::S64>>().To(start_timer).release();
+  return call(*handler, frame);
+}
+
+XLA_FFI_Error* handle_stop_timer(XLA_FFI_CallFrame* frame) {
+  static const ffi::Ffi* const handler = ffi::Ffi::Bind()
+                                             .Arg<ffi::BufferR0<ffi::S64>>()
+                                             .Ret<ffi::BufferR0<ffi::S64>>()
+                                             .Attr<std::string_view>("name")
+                                             .Ctx<ffi::DeviceOrdinal>()
+                                             .To(stop_timer)
                                              .release();
   return call(*handler, frame);
 }
@@ -215,6 +247,8 @@ void register_handlers(const pjrt::Plugin& plugin) {
   add(kCollectiveCallTarget, handle_collective);
   add(kDeviceCollectiveTarget, handle_device_collective);
   add(kPartitionIdTarget, handle_partition_id);
+  add(kStartTimerTarget, handle_start_timer);
+  add(kStopTimerTarget, handle_stop_timer);
   for (size_t i = 0; i < kHandlers.size(); ++i) add(kKernelTargets[i], kHandlers[i]);
 }
 

@@ -7,7 +7,7 @@ import warnings
 
 from torch_xla import _XLAC
 from torch_xla._internal.base import settings
-from torch_xla._internal.diagnostics import locations
+from torch_xla._internal.diagnostics import locations, modules
 from torch_xla._internal.replicas import world
 
 
@@ -18,7 +18,7 @@ class _Topic(enum.IntEnum):
 
 
 def install() -> None:
-    _XLAC.set_listener(_report, _origin)
+    _XLAC.set_listener(_report, _origin, lambda: modules.current().encode(errors="backslashreplace"))
 
 
 def _origin() -> tuple[bytes, bytes, bytes, int]:

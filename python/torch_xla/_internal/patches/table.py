@@ -345,6 +345,12 @@ PATCHES: tuple[Patch, ...] = (
         when=Milestone.IMPORT,
     ),
     Wrap(
+        targets=("torch.autograd.profiler:profile._ensure_function_events",),
+        wrapper=torch_profiler.with_device_time,
+        why="Gives the operators and modules their time on the device.",
+        when=Milestone.IMPORT,
+    ),
+    Wrap(
         targets=("torch.autograd.profiler:profile.export_chrome_trace",),
         wrapper=torch_profiler.export,
         why="Adds them to the trace, if there are any.",

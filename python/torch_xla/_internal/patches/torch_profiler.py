@@ -1,4 +1,4 @@
-"""Adds our spans to the traces that `torch.profiler` exports. Its clock is the epoch's, like ours."""
+"""Adds our spans to `torch.profiler`'s traces, and the device's time to its table. Its clock is the epoch's, like ours."""
 
 import gzip
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch_xla._internal.profiling import chrome
+from torch_xla._internal.profiling import chrome, table
 from torch_xla._internal.profiling.timeline import Profile
 
 _ATTRIBUTE = "_xla_profile"
@@ -27,6 +27,21 @@ def stop(original: Callable[..., Any], profiler: Any, /, *args: Any, **kwargs: A
     finally:
         result = original(profiler, *args, **kwargs)
     return result
+
+
+def with_device_time(original: Callable[..., None], profiler: Any) -> None:
+    is_fresh = profiler._function_events is None
+    original(profiler)
+    profile = getattr(profiler, _ATTRIBUTE, None)
+    if not is_fresh or profile is None or not profiler.kineto_results or not (work := profile.work()):
+        return
+    events = profiler._function_events
+    # Those of earlier cycles come last, and have another origin.
+    own = events[: profiler._stats.number_of_events]
+    events += table.device_events(own, work, profiler.kineto_results.trace_start_ns())
+    events._use_device = events._use_device or "xla"
+    for event in events:
+        event.use_device = events._use_device
 
 
 def export(

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from torch_xla._internal.profiling.timeline import Track
+from torch_xla._internal.profiling.timeline import DEVICE, Span, Track
 from torch_xla._internal.replicas import world
 
 # Beyond Linux's ids, so that our rows are apart from those of real processes and threads in the same file.
@@ -25,6 +25,12 @@ def write_events(file: IO[bytes], tracks: Sequence[Track], origin: int, dropped:
         file.write((b",\n" if index else b"") + json.dumps(event).encode())
 
 
+def _category_of(span: Span) -> str:
+    if span.details is None:
+        return "xla_runtime"
+    return "xla_operator" if span.thread == DEVICE else "xla_trace"
+
+
 def _events(tracks: Sequence[Track], origin: int, dropped: int) -> Iterator[dict[str, Any]]:
     rank = world.place().rank
     process = _FIRST_ID + rank * _IDS_PER_RANK
@@ -36,7 +42,7 @@ def _events(tracks: Sequence[Track], origin: int, dropped: int) -> Iterator[dict
         for span in track.spans:
             yield {
                 "ph": "X",
-                "cat": "xla_runtime" if span.details is None else "xla_trace",
+                "cat": _category_of(span),
                 "name": span.name,
                 **place,
                 "ts": (span.start - origin) / 1000,

@@ -30,7 +30,8 @@ def save(profile: Profile, folder: Path) -> Path:
     run = folder / time.strftime("%Y_%m_%d_%H_%M_%S")
     run.mkdir(parents=True, exist_ok=True)
     stem = _claim(run, f"{host}_rank{world.place().rank}")
-    (run / f"{stem}.xplane.pb").write_bytes(xplane.encode(tracks, origin, host))
+    # Messages that follow one another are read as one.
+    (run / f"{stem}.xplane.pb").write_bytes(b"".join([xplane.encode(tracks, origin, host), *profile.xspaces]))
     path = run / f"{stem}.trace.json.gz"
     with gzip.open(path, "wb", compresslevel=3) as file:
         chrome.write(file, tracks, origin, profile.dropped)  # type: ignore[arg-type]

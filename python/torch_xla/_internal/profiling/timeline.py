@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch_xla import _XLAC
+from torch_xla._internal.diagnostics import modules
 from torch_xla._internal.steps import step_hooks
 
 MAX_SPANS = 250_000
-_DEVICE = 0  # In place of a thread's id.
+DEVICE = 0  # In place of a thread's id.
 
 Details = Mapping[str, int | float | str]
 
@@ -20,7 +21,25 @@ class Span(NamedTuple):
     thread: int
     start: int  # Nanoseconds since the epoch.
     length: int
-    details: Details | None = None  # Only the user's spans have them.
+    details: Details | None = None  # Only the user's spans and the operators' have them.
+
+
+class Work(NamedTuple):
+    """One run of one of XLA's instructions, or of an operator in a replay. What is not known is empty or 0."""
+
+    operator: str
+    instruction: str
+    module: str
+    place: str
+    start: int
+    length: int
+    recorded_on: int  # A thread's id.
+    recorded_at: int
+
+    def as_span(self) -> Span:
+        details = {"instruction": self.instruction, "module": self.module}
+        known = {key: text for key, text in details.items() if text}
+        return Span(self.operator or self.instruction, DEVICE, self.start, self.length, known)
 
 
 @dataclasses.dataclass
@@ -46,12 +65,12 @@ class Profile:
 
     def __init__(self) -> None:
         self._spans: collections.deque[Span] = collections.deque(maxlen=MAX_SPANS)
+        self._work: collections.deque[Work] = collections.deque(maxlen=MAX_SPANS)
         self._seen = 0
+        self.xspaces: list[bytes] = []  # From the plugin's own profiler.
         with _lock:
-            if running:
-                _gather()
-            else:
-                _XLAC.take_timeline()  # Programs that finished after the last profile.
+            _gather(stops_plugin=True)  # Of other profiles, and of programs that finished after the last.
+            if not running:
                 _XLAC.set_timeline(True)
                 step_hooks.hooks.append(_gather)
             running.append(self)
@@ -59,16 +78,18 @@ class Profile:
     def catch_up(self) -> None:
         """Waits for the programs that have been launched, since a run is a span only once it ends."""
         _XLAC.settle()
-        _gather()
+        _gather(stops_plugin=True)
 
     def stop(self) -> None:
         with _lock:
             if self not in running:
                 return
-            _gather()
+            if running == [self]:
+                _XLAC.set_timeline(False)
+            _gather(stops_plugin=True)
             running.remove(self)
             if not running:
-                _XLAC.set_timeline(False)
+                modules.forget()
                 step_hooks.hooks.remove(_gather)
 
     def finish(self) -> None:
@@ -80,16 +101,20 @@ class Profile:
     @property
     def dropped(self) -> int:
         with _lock:
-            return self._seen - len(self._spans)
+            return self._seen - len(self._spans) - len(self._work)
+
+    def work(self) -> list[Work]:
+        with _lock:
+            return list(self._work)
 
     def tracks(self) -> list[Track]:
         """A viewer discards a span that straddles the end of another, so such a one gets a further row."""
         with _lock:
-            spans = list(self._spans)
-        rows: dict[tuple[int, int], list[Track]] = collections.defaultdict(list)
-        for span in sorted(spans, key=lambda span: (span.start, -span.length)):
-            order, title = _row_of(span)
-            tracks = rows[order, span.thread]
+            spans = [(span, *_row_of(span)) for span in self._spans]
+            spans += ((work.as_span(), 3, f"Operators: {work.place}") for work in self._work)
+        rows: dict[tuple[int, int, str], list[Track]] = collections.defaultdict(list)
+        for span, order, title in sorted(spans, key=lambda entry: (entry[0].start, -entry[0].length)):
+            tracks = rows[order, span.thread, title]
             if not any(track.accept(span) for track in tracks):
                 tracks.append(Track(title))
                 tracks[-1].accept(span)
@@ -109,13 +134,18 @@ def add(spans: Iterable[Span], dropped: int = 0) -> None:
             profile._seen += len(spans) + dropped
 
 
-def _gather() -> None:
+def _gather(stops_plugin: bool = False) -> None:
     with _lock:
         spans, dropped = _XLAC.take_timeline()
         add((Span(*span) for span in spans), dropped)
+        work, dropped, xspace = _XLAC.take_device_work(stops_plugin)
+        for profile in tuple(running):
+            profile._work.extend(map(Work._make, work))
+            profile._seen += len(work) + dropped
+            profile.xspaces += [xspace] if xspace else []
 
 
 def _row_of(span: Span) -> tuple[int, str]:
     if span.details is not None:
         return 0, f"Traces of thread {span.thread}"
-    return (2, "Device") if span.thread == _DEVICE else (1, f"Runtime on thread {span.thread}")
+    return (2, "Device") if span.thread == DEVICE else (1, f"Runtime on thread {span.thread}")

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/spread/device_calls.h"
 #include "base/protobuf.h"
+#include "compile/hlo_fields.h"
 #include "compile/hlo_proto.h"
 
 namespace lazuli::cpu {
@@ -21,19 +22,7 @@ using protobuf::Message;
 using protobuf::number_field;
 using Kind = Collective::Kind;
 
-// Field numbers from XLA's hlo.proto and xla_data.proto.
-constexpr int kComputations = 3, kSchedule = 7;                    // HloModuleProto
-constexpr int kInstructions = 2, kComputationId = 5, kRootId = 6;  // HloComputationProto
-constexpr int kName = 1, kOpcode = 2, kShape = 3, kDimensions = 14, kChannel = 26, kTarget = 28, kId = 35,
-              kOperands = 36, kControlPredecessors = 37, kCalled = 38, kSharding = 40, kConfig = 43,
-              kGroups = 49, kPairs = 52, kHasSideEffect = 65, kHasGlobalIds = 71, kApiVersion = 77,
-              kDeviceList = 87;                                     // HloInstructionProto
-constexpr int kListedGroups = 1, kIotaGroups = 2;                   // CollectiveDeviceListProto
-constexpr int kGroupSize = 2, kIotaDimensions = 3, kIotaOrder = 4;  // IotaReplicaGroupListProto
-constexpr int kMembers = 1;                                         // ReplicaGroup
-constexpr int kSource = 1, kDestination = 2;                        // SourceTarget
-constexpr int kTupleShapes = 4, kLayout = 5, kMinorToMajor = 1;     // ShapeProto, LayoutProto
-constexpr int kTypedFfi = 4;                                        // CustomCallApiVersion
+using namespace compile::fields;  // NOLINT(google-build-using-namespace)
 
 std::optional<Kind> kind_of(std::string_view opcode) {
   static const std::map<std::string_view, Kind> kinds{{"all-reduce", Kind::kAllReduce},
@@ -100,7 +89,7 @@ class Editor {
   }
 
   static std::string as_call(const Message& instruction, std::string_view target, const Dims& numbers) {
-    return instruction.only({kName, kShape, kId, kOperands, kControlPredecessors}) +
+    return instruction.only({kName, kShape, kMetadata, kId, kOperands, kControlPredecessors}) +
            bytes_field(kOpcode, "custom-call") + bytes_field(kTarget, target) +
            number_field(kApiVersion, kTypedFfi) + number_field(kHasSideEffect, 1) +
            bytes_field(kConfig, fmt::format("{{numbers = array<i64: {}>}}", fmt::join(numbers, ", ")));
