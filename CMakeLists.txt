@@ -68,12 +68,16 @@ file(GLOB loops src/backends/cpu/kernels/*.cpp src/backends/cpu/collectives/comb
 set_property(SOURCE ${loops} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> -fopenmp-simd -fno-math-errno)
 # Each of these is for one set of instructions. Elsewhere than on x86 they are all the portable one.
 set(streaming src/backends/cpu/streaming)
-list(APPEND loops ${streaming}/avx2.cpp ${streaming}/avx512.cpp ${streaming}/avx512_pairs.cpp)
+set(dense src/backends/cpu/dense)
+list(APPEND loops ${streaming}/avx2.cpp ${streaming}/avx512.cpp ${streaming}/avx512_pairs.cpp ${dense}/avx2.cpp
+     ${dense}/avx512.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE ${streaming}/avx2.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v3)
-  set_property(SOURCE ${streaming}/avx512.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v4)
+  set_property(SOURCE ${streaming}/avx2.cpp ${dense}/avx2.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v3)
+  set_property(SOURCE ${streaming}/avx512.cpp ${dense}/avx512.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v4)
   set_property(SOURCE ${streaming}/avx512_pairs.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v4 -mavx512bf16)
 endif()
+
+set_property(SOURCE ${dense}/avx2.cpp ${dense}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -fvect-cost-model=dynamic)
 
 # Lowerings run once for each new shape, so they are built for size, which takes half the time.
 target_compile_options(lower PRIVATE $<$<CONFIG:Release>:-Os>)

@@ -267,7 +267,10 @@ def end_unmarked_step(has_ended: bool, /) -> None: ...
 
 # `report` gets a notice's topic and text. `locate` gives the scope, function, file and line that is recording.
 def set_listener(
-    report: Callable[[int, bytes], None], locate: Callable[[], tuple[bytes, bytes, bytes, int]], name_module: Callable[[], bytes], /
+    report: Callable[[int, bytes], None],
+    locate: Callable[[], tuple[bytes, bytes, bytes, int]],
+    name_module: Callable[[], bytes],
+    /,
 ) -> None: ...
 
 # While it is on, spans named Record, Flush, Compile, Replay, Execute, TransferToDevice and TransferFromDevice are

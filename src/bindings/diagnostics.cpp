@@ -44,7 +44,8 @@ py::tuple take_device_work(bool stops_plugin) {
   py::list work;
   for (const auto& [run, op, origin] : taken.work) {
     const tape::Origin from = origin ? *origin : tape::Origin{};
-    work.append(py::make_tuple(op, run.instruction, from.module, run.place, run.start, run.length, from.thread, from.time));
+    work.append(py::make_tuple(op, run.instruction, from.module, run.place, run.start, run.length,
+                               from.thread, from.time));
   }
   return py::make_tuple(work, taken.dropped, py::bytes(taken.xspace));
 }

@@ -223,7 +223,9 @@ void Compiler::build(const tape::Graph& graph, const pjrt::Options& options, con
   program.result_shardings = std::move(shardings);
   program.inputs = graph.inputs;
   program.options = fitted(lowered, options);
-  program.device_ids = graph.partitions > 1 && mesh_.stand_in ? client_.device_ids() : partitioning_of(lowered, graph.partitions).device_ids;
+  program.device_ids = graph.partitions > 1 && mesh_.stand_in
+                           ? client_.device_ids()
+                           : partitioning_of(lowered, graph.partitions).device_ids;
   if (!mesh_.stand_in) program.device_order = std::move(lowered.device_order);
   program.input_of_parameter = std::move(lowered.input_of_parameter);
   program.faults = std::move(lowered.faults);

@@ -42,7 +42,9 @@ Difference compare_inputs(const tape::Graph& before, const tape::Graph& now, int
 std::string operator_at(const tape::Graph& graph, size_t i) {
   const tape::Origin* const origin = i < graph.origins.size() ? graph.origins[i].get() : nullptr;
   return fmt::format("operator {} ({}{})", i, graph.ops[i]->qualified_name(),
-                     origin != nullptr && !origin->file.empty() ? fmt::format(", from {}:{}", origin->file, origin->line) : "");
+                     origin != nullptr && !origin->file.empty()
+                         ? fmt::format(", from {}:{}", origin->file, origin->line)
+                         : "");
 }
 
 Difference compare_ops(const std::string& what, const tape::Op& before, const tape::Op& now) {

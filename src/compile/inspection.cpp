@@ -74,7 +74,8 @@ class TextPrinter {
     for (const std::string& attribute : op.attributes(scalars_.subspan(start.scalar, op.scalar_count)))
       text += ", " + attribute;
     if (const tape::Origin* const origin =
-            index < graph_.origins.size() ? graph_.origins[index].get() : nullptr; origin != nullptr && !origin->file.empty()) {
+            index < graph_.origins.size() ? graph_.origins[index].get() : nullptr;
+        origin != nullptr && !origin->file.empty()) {
       // As quoted text, unless it is plain.
       const auto plain = [](const std::string& words) {
         return words.find_first_of("\n\r\",") == std::string::npos ? words : fmt::format("{:?}", words);

@@ -97,6 +97,10 @@ class Rewrites {
   // Over the last axis of x and the one before the last of y. A bias is for each column.
   virtual Value matmul(Value /*x*/, Value /*y*/, Value /*bias*/) { return {}; }
 
+  // See lower/grouped_matmul.cpp. The bounds are int32: where each group begins, and where the last ends.
+  virtual Value grouped_rows(Value /*x*/, Value /*matrices*/, Value /*bounds*/) { return {}; }
+  virtual Value grouped_sums(Value /*x*/, Value /*y*/, Value /*bounds*/) { return {}; }
+
   // Of a matrix and weights (q - 8) * scale + zero. Those are bytes, [panel, row, j], with a panel's column j
   // in the low half and as far beyond its middle in the high. Scales and zeros are [group of rows, column,
   // 2].

@@ -6,6 +6,7 @@
 // through one batched matmul, which at most doubles the work.
 #include "hlo/partitioning.h"
 #include "hlo/precision.h"
+#include "hlo/rewrites.h"
 #include "hlo/target.h"
 #include "lower/lowering.h"
 #include "lower/matmul.h"
@@ -24,6 +25,8 @@ struct Groups {
     starts = concatenate({reshape(first, {1}), slice_axis(ends, 0, 0, count - 1)}, 0);
     sizes = maximum(ends - starts, 0);
   }
+
+  Value bounds() const { return concatenate({reshape(first, {1}), ends}, 0); }
 
   // Zeros for the rows of x that are in no group.
   Value masked(Value x) const {
@@ -109,6 +112,8 @@ Value grouped_rows(Value x, Value matrices, Value ends, Value start, DType dtype
   const Type type{dtype, {x.size(0), matrices.size(2)}};
   if (x.numel() == 0 || matrices.numel() == 0) return full(0, type);
   const Groups groups(ends, start, x.size(0));
+  if (const Value own = rewrites().grouped_rows(x, matrices, groups.bounds()); own.defined())
+    return convert(own, dtype);
   if (target().has.ragged_matmuls && !restricts_splits()) {
     return groups.masked(groups.to_first(ragged_dot(
         groups.from_first(x), matrices, groups, type,
@@ -128,6 +133,8 @@ Value grouped_sums(Value x, Value y, Value ends, Value start, DType dtype) {
   const Type type{DType::kFloat32, {ends.size(0), x.size(0), y.size(1)}};
   if (type.numel() == 0 || y.numel() == 0) return full(0, {dtype, type.dims});
   const Groups groups(ends, start, y.size(0));
+  if (const Value own = rewrites().grouped_sums(x, y, groups.bounds()); own.defined())
+    return convert(own, dtype);
   x = transpose(x, {1, 0});
   if (target().has.ragged_matmuls && !restricts_splits()) {
     const auto own = [&](Value rows) { return groups.from_first(groups.masked(rows)); };

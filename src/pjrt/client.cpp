@@ -178,9 +178,11 @@ std::vector<int64_t> Client::replicas_for(std::string_view text) const {
   return is_alone ? std::vector{devices_.front().id()} : replica_device_ids_;
 }
 
-std::unique_ptr<Executable> Client::compile_optimized(std::string module, const Options& overrides, std::vector<int64_t> device_ids) const {
-  return compile(program_of(module, "hlo"),
-                 serialize_compile_options(overrides, {.device_ids = std::move(device_ids), .is_done = true}));
+std::unique_ptr<Executable> Client::compile_optimized(std::string module, const Options& overrides,
+                                                      std::vector<int64_t> device_ids) const {
+  return compile(
+      program_of(module, "hlo"),
+      serialize_compile_options(overrides, {.device_ids = std::move(device_ids), .is_done = true}));
 }
 
 std::unique_ptr<Executable> Client::compile(const PJRT_Program& program, const std::string& options) const {

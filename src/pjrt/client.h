@@ -63,7 +63,8 @@ class Client {
                                    const Options& overrides, const Partitioning& partitioning) const;
 
   // From `Executable::optimized_module`, for a partition on each of these devices, or else for any one.
-  std::unique_ptr<Executable> compile_optimized(std::string module, const Options& overrides, std::vector<int64_t> device_ids) const;
+  std::unique_ptr<Executable> compile_optimized(std::string module, const Options& overrides,
+                                                std::vector<int64_t> device_ids) const;
 
   std::vector<int64_t> device_ids() const;
 

@@ -54,7 +54,8 @@ std::string serialize_replicas(const std::vector<int64_t>& device_ids) {
 std::string serialize_compile_options(const Options& overrides, const Partitioning& partitioning,
                                       const std::vector<int64_t>& replica_device_ids) {
   const bool is_whole = partitioning.device_ids.empty(), is_portable = is_whole && replica_device_ids.empty();
-  const std::string build = number_field(kDeviceOrdinal, -1) + (partitioning.is_done ? number_field(kBackendOnly, 1) : "") +
+  const std::string build = number_field(kDeviceOrdinal, -1) +
+                            (partitioning.is_done ? number_field(kBackendOnly, 1) : "") +
                             (is_whole ? serialize_replicas(replica_device_ids) : serialize(partitioning));
   std::string message = bytes_field(kBuildOptions, build) + number_field(kPortable, is_portable ? 1 : 0);
   for (const auto& [name, value] : overrides) {

@@ -45,14 +45,14 @@ struct Extension {
 };
 
 // Field numbers from profiler_options.proto and xplane.proto.
-constexpr int kDeviceTracerLevel = 3, kVersion = 5, kWantsHlo = 7;        // ProfileOptions
-constexpr int kPlanes = 1;                                                // XSpace
-constexpr int kName = 2, kLines = 3, kEventKinds = 4, kStatKinds = 5;     // XPlane
-constexpr int kTimestamp = 3, kEvents = 4;                                // XLine
-constexpr int kKind = 1, kOffset = 2, kDuration = 3, kStats = 4;          // XEvent
-constexpr int kText = 5, kReference = 7;                                  // XStat
-constexpr int kDisplayName = 4;                                           // XEventMetadata
-constexpr int kKey = 1, kValue = 2;                                       // A map's entry
+constexpr int kDeviceTracerLevel = 3, kVersion = 5, kWantsHlo = 7;     // ProfileOptions
+constexpr int kPlanes = 1;                                             // XSpace
+constexpr int kName = 2, kLines = 3, kEventKinds = 4, kStatKinds = 5;  // XPlane
+constexpr int kTimestamp = 3, kEvents = 4;                             // XLine
+constexpr int kKind = 1, kOffset = 2, kDuration = 3, kStats = 4;       // XEvent
+constexpr int kText = 5, kReference = 7;                               // XStat
+constexpr int kDisplayName = 4;                                        // XEventMetadata
+constexpr int kKey = 1, kValue = 2;                                    // A map's entry
 constexpr int64_t kPicoseconds = 1000;
 
 using Names = std::unordered_map<int64_t, std::string_view>;
@@ -148,7 +148,8 @@ std::vector<InstructionRun> instruction_runs_in(std::string_view xspace) {
     for (const Message& line : plane.messages(kLines)) {
       const bool is_stream = line.text(kName).starts_with("Stream");
       if (!is_stream && line.text(kName) != "XLA Ops") continue;
-      const std::string place = fmt::format("{} {}", plane.text(kName).substr(kDevice.size()), line.text(kName));
+      const std::string place =
+          fmt::format("{} {}", plane.text(kName).substr(kDevice.size()), line.text(kName));
       for (const Message& event : line.messages(kEvents)) {
         const std::string_view own = is_stream ? instruction_among(event, stats) : "";
         runs.push_back({std::string(own.empty() ? kinds[event.number(kKind)] : own), place,

@@ -65,7 +65,8 @@ Work attributed(pjrt::InstructionRun run, const std::deque<std::shared_ptr<Launc
     const auto found = launch->program->labels.find(run.instruction);
     if (found == launch->program->labels.end()) continue;
     const tape::Label& label = found->second;
-    if (label.position.value_or(launch->records.size()) >= launch->records.size()) return {std::move(run), label.op};
+    if (label.position.value_or(launch->records.size()) >= launch->records.size())
+      return {std::move(run), label.op};
     const auto& [op, origin] = launch->records[*label.position];
     return {std::move(run), op->role == tape::Op::Role::kCall ? label.op : op->qualified_name(), origin};
   }

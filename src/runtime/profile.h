@@ -1,5 +1,6 @@
-// Where a device's time goes, by PyTorch's operators. An instruction's run belongs to a launch, the instruction's
-// label names a record of that, and the record knows its origin. All of this is only while the timeline is on.
+// Where a device's time goes, by PyTorch's operators. An instruction's run belongs to a launch, the
+// instruction's label names a record of that, and the record knows its origin. All of this is only while the
+// timeline is on.
 #pragma once
 
 #include <atomic>
@@ -20,7 +21,8 @@ struct Work {
   tape::OriginRef origin;    // May be null.
 };
 
-// Just before a launch. It starts the plugin's profiler, if there is one. The launch's end goes into the result.
+// Just before a launch. It starts the plugin's profiler, if there is one. The launch's end goes into the
+// result.
 std::shared_ptr<std::atomic<int64_t>> note_launch(const pjrt::Plugin& plugin,
                                                   std::shared_ptr<const compile::Profiled> program,
                                                   const tape::Tape& tape);

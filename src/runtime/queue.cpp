@@ -252,16 +252,18 @@ void Queue::launch(Job& job) {
     }
   }
   const bool is_timed = job.profiled && job.profiled->executable;
-  const auto end = job.profiled ? profile::note_launch(devices[0]->plugin(), job.profiled, job.tape) : nullptr;
-  auto execution = (is_timed ? job.profiled->executable : program.executable)->execute(
-      devices, arguments, program.result_sizes,
-      [this, end, sample = time.add(0), stopwatch = metrics::Stopwatch(), began = timeline::start(),
-       is_large = program.allocated_bytes >= kLargeProgramBytes] {
-        if (is_large) backend_.note_large_program_ended();
-        time.amend(sample, stopwatch.nanoseconds());
-        if (end) *end = timeline::now();
-        timeline::add("Execute", began, timeline::kNoThread);
-      });
+  const auto end =
+      job.profiled ? profile::note_launch(devices[0]->plugin(), job.profiled, job.tape) : nullptr;
+  auto execution =
+      (is_timed ? job.profiled->executable : program.executable)
+          ->execute(devices, arguments, program.result_sizes,
+                    [this, end, sample = time.add(0), stopwatch = metrics::Stopwatch(),
+                     began = timeline::start(), is_large = program.allocated_bytes >= kLargeProgramBytes] {
+                      if (is_large) backend_.note_large_program_ended();
+                      time.amend(sample, stopwatch.nanoseconds());
+                      if (end) *end = timeline::now();
+                      timeline::add("Execute", began, timeline::kNoThread);
+                    });
 
   const size_t result_count = program.result_sizes.size();
   Run& run = in_flight_.emplace_back(Run{++executions_, job.program, std::move(execution.completion)});

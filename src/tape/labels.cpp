@@ -20,20 +20,21 @@ Label Label::in(std::string_view op_name) {
   for (size_t first = 0, end = 0; first < op_name.size(); first = end + 1) {
     end = std::min(op_name.find('/', first), op_name.size());
     std::string_view part = op_name.substr(first, end - first);
-    if (part.find("__") == std::string_view::npos) continue;
+    if (part.find(".") == std::string_view::npos) continue;
     const size_t dot = part.rfind('.');
     size_t position = 0;
-    if (dot != std::string_view::npos && std::from_chars(&part[dot] + 1, part.end(), position).ec == std::errc()) {
+    if (dot != std::string_view::npos &&
+        std::from_chars(&part[dot] + 1, part.end(), position).ec == std::errc()) {
       label.position = position;
       part = part.substr(0, dot);
     }
-    label.op = with_first_replaced(std::string(part), "__", "::");
+    label.op = with_first_replaced(std::string(part), ".", "::");
   }
   return label;
 }
 
 std::string Label::text() const {
-  return with_first_replaced(op, "::", "__") + (position ? fmt::format(".{}", *position) : "");
+  return with_first_replaced(op, "::", ".") + (position ? fmt::format(".{}", *position) : "");
 }
 
 }  // namespace lazuli::tape

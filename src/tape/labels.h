@@ -13,7 +13,7 @@ struct Label {
   // Inlining and scopes put other names in front.
   static Label in(std::string_view op_name);
 
-  // Such as `aten__addmm.17`. XLA's GPU profiler would take `::` for the end of the name.
+  // Such as `aten.addmm.17`. XLA's GPU profiler would take `::` for the end of the name.
   std::string text() const;
 
   std::string op;                  // Its qualified name.

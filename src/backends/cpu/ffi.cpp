@@ -133,8 +133,8 @@ ffi::Error start_timer(ffi::ResultBufferR0<ffi::S64> start) {
   return ffi::Error::Success();
 }
 
-ffi::Error stop_timer(ffi::BufferR0<ffi::S64> start, ffi::ResultBufferR0<ffi::S64> length, std::string_view name,
-                      int32_t ordinal) {
+ffi::Error stop_timer(ffi::BufferR0<ffi::S64> start, ffi::ResultBufferR0<ffi::S64> length,
+                      std::string_view name, int32_t ordinal) {
   *length->typed_data() = timeline::now() - *start.typed_data();
   runtime::profile::add(
       {std::string(name), fmt::format("CPU:{}", ordinal), *start.typed_data(), *length->typed_data()});
@@ -186,7 +186,8 @@ XLA_FFI_Error* handle_partition_id(XLA_FFI_CallFrame* frame) {
 }
 
 XLA_FFI_Error* handle_start_timer(XLA_FFI_CallFrame* frame) {
-  static const ffi::Ffi* const handler = ffi::Ffi::Bind().Ret<ffi::BufferR0<ffi::S64>>().To(start_timer).release();
+  static const ffi::Ffi* const handler =
+      ffi::Ffi::Bind().Ret<ffi::BufferR0<ffi::S64>>().To(start_timer).release();
   return call(*handler, frame);
 }
 
@@ -203,6 +204,8 @@ XLA_FFI_Error* handle_stop_timer(XLA_FFI_CallFrame* frame) {
 
 // In the order of hlo::Kernel.
 constexpr std::array<XLA_FFI_Handler*, kKernelTargets.size()> kHandlers{handle<matmul>,
+                                                                        handle<grouped_rows>,
+                                                                        handle<grouped_sums>,
                                                                         handle<few_rows_matmul>,
                                                                         handle<convolution>,
                                                                         handle<input_gradient>,

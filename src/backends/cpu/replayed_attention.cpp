@@ -3,7 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include "backends/cpu/kernels/flash.h"
+#include "backends/cpu/flash.h"
 
 namespace lazuli::cpu {
 namespace {

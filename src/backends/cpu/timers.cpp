@@ -23,14 +23,16 @@ using namespace compile::fields;  // NOLINT(google-build-using-namespace)
 bool runs_computations(const Message& instruction) {
   const std::string_view opcode = instruction.text(kOpcode);
   return opcode == "while" || opcode == "conditional" ||
-         (opcode == "call" && instruction.text(kFrontendAttributes).find("small_call") == std::string_view::npos);
+         (opcode == "call" &&
+          instruction.text(kFrontendAttributes).find("small_call") == std::string_view::npos);
 }
 
 bool does_work(const Message& instruction) {
-  static constexpr auto kIdle = std::to_array<std::string_view>(
-      {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all",
-       "add-dependency"});
-  return !runs_computations(instruction) && std::ranges::find(kIdle, instruction.text(kOpcode)) == kIdle.end();
+  static constexpr auto kIdle =
+      std::to_array<std::string_view>({"parameter", "constant", "tuple", "get-tuple-element", "bitcast",
+                                       "opt-barrier", "after-all", "add-dependency"});
+  return !runs_computations(instruction) &&
+         std::ranges::find(kIdle, instruction.text(kOpcode)) == kIdle.end();
 }
 
 class Editor {
@@ -82,15 +84,16 @@ class Editor {
     };
     std::string work = instruction.without({kId, kOperands, kControlPredecessors, kSharding});
     for (int64_t number = 0; const int64_t operand : instruction.numbers(kOperands)) {
-      work += number_field(kOperands, add(named(id, fmt::format("p{}", number)) + bytes_field(kOpcode, "parameter") +
-                                          bytes_field(kShape, shapes.at(operand)) +
-                                          number_field(kParameterNumber, number)));
+      work += number_field(
+          kOperands, add(named(id, fmt::format("p{}", number)) + bytes_field(kOpcode, "parameter") +
+                         bytes_field(kShape, shapes.at(operand)) + number_field(kParameterNumber, number)));
       ++number;
     }
     const int64_t start = add(timer(kStartTimerTarget));
     const int64_t root = add(work + number_field(kControlPredecessors, start));
     add(timer(kStopTimerTarget) + number_field(kOperands, start) + number_field(kControlPredecessors, root) +
-        bytes_field(kConfig, fmt::format("{{name = {}}}", hlo::quoted(std::string(instruction.text(kName))))));
+        bytes_field(kConfig,
+                    fmt::format("{{name = {}}}", hlo::quoted(std::string(instruction.text(kName))))));
     return bytes + number_field(kRootId, root);
   }
 

@@ -1,5 +1,5 @@
-// The CPU plugin has no profiler. So a program that is profiled is compiled once more from its optimized form,
-// with a call before and after each instruction. Its fusions and kernels stay as they were.
+// The CPU plugin has no profiler. So a program that is profiled is compiled once more from its optimized
+// form, with a call before and after each instruction. Its fusions and kernels stay as they were.
 #pragma once
 
 #include <string>

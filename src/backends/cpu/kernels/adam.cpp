@@ -23,9 +23,8 @@ struct Corrections {
   float deviation;
 };
 
-LAZULI_VECTORIZED void update(Settings settings, Corrections corrections, int64_t count,
-                              float* __restrict weights, float* __restrict means, float* __restrict squares,
-                              const float* gradients) {
+void update(Settings settings, Corrections corrections, int64_t count, float* __restrict weights,
+            float* __restrict means, float* __restrict squares, const float* gradients) {
   const float inverse_deviation = 1 / corrections.deviation;
   for (int64_t i = 0; i < count; ++i) {
     const float gradient = settings.decay == 0 ? gradients[i] : gradients[i] + weights[i] * settings.decay;
@@ -50,8 +49,10 @@ void adam(const Call& call) {
       const int64_t from = std::max(first, starts[i]) - starts[i],
                     to = std::min(end, starts[i + 1]) - starts[i];
       if (from >= to) continue;
-      update(settings, corrections[i], to - from, call.out(i) + from, call.out(count + i) + from,
-             call.out(2 * count + i) + from, call.in(3 * count + i) + from);
+      vectorized([&] {
+        update(settings, corrections[i], to - from, call.out(i) + from, call.out(count + i) + from,
+               call.out(2 * count + i) + from, call.in(3 * count + i) + from);
+      });
     }
   });
 }

@@ -1,55 +1,94 @@
-// Attention on ATen's flash kernels, with some heads on each thread. No matrix of scores is ever whole.
-#include "backends/cpu/kernels/flash.h"
+// Attention, with some heads on each thread.
 #include "backends/cpu/kernels/routines.h"
-#include "backends/cpu/kernels/tensors.h"
+#include "backends/cpu/kernels/scratch.h"
 
 namespace lazuli::cpu {
 namespace {
 
-using at::Tensor;
-using Tensors = std::vector<Tensor>;
-using Work = Tensors (*)(const Tensors& operands, const Tensor& mask, bool is_causal, double scale);
+// The arrays of one call, whose heads are numbered through the batch.
+class Heads {
+ public:
+  // The query, key and value are the operands from `first` on. `end` is where a mask may be.
+  Heads(const Call& call, size_t first, size_t end)
+      : call_(call), first_(first), end_(end), heads_(call.results[0].type.dims[2]) {}
 
-// `count` operands come between the scale and the mask.
-void for_each_head(const Call& call, size_t count, Work work) {
-  const bool has_mask = call.operands.size() > count + 1;
-  const auto heads_of = [&](const Array& array, bool is_by_position, int64_t batch, int64_t first,
-                            int64_t end) {
-    Tensor whole = is_by_position ? as_tensor(array).transpose(1, 2) : as_tensor(array);
-    if (whole.size(0) > 1) whole = whole.narrow(0, batch, 1);
-    return whole.size(1) > 1 ? whole.slice(1, first, end) : whole;
-  };
-  const hlo::Type& type = call.results[0].type;
-  const int64_t heads = type.dims[2], all = type.dims[0] * heads;
-  call.pool.run_ranges(
-      all, (type.numel() + call.operands[2].type.numel()) / all * type.dims[1],
-      [&](int64_t next, int64_t last) {
-        while (next < last) {
-          const int64_t batch = next / heads, first = next % heads,
-                        end = std::min(heads, first + last - next);
-          Tensors operands;
-          for (size_t i = 1; i <= count; ++i)
-            operands.push_back(heads_of(call.operands[i], call.numbers[i] != 0, batch, first, end));
-          const Tensor mask = has_mask ? heads_of(call.operands.back(), false, batch, first, end) : Tensor();
-          const Tensors results = work(operands, mask, call.numbers[0] != 0, *call.in(0));
-          for (size_t i = 0; i < results.size(); ++i)
-            heads_of(call.results[i], true, batch, first, end).copy_(results[i]);
-          next += end - first;
-        }
-      });
-}
+  int64_t count() const { return call_.results[0].type.dims[0] * heads_; }
+
+  dense::Rows<const float> operand(size_t i, int64_t head) const {
+    const auto [data, stride] = rows_of(call_.operands[i], call_.numbers[i] != 0, head);
+    return {data, stride};
+  }
+
+  dense::Rows<float> result(size_t i, int64_t head) const {
+    return rows_of(call_.results[i], /*is_by_position=*/true, head);
+  }
+
+  dense::Head head(int64_t head) const {
+    dense::Head made{operand(first_, head), operand(first_ + 1, head), operand(first_ + 2, head),
+                     length_of(first_),     length_of(first_ + 1),     call_.operands[first_].type.dims[3],
+                     *call_.in(0),          call_.numbers[0] != 0};
+    if (call_.operands.size() == end_) return made;
+    const Array& mask = call_.operands[end_];
+    const hlo::Dims& dims = mask.type.dims;
+    const int64_t own = head / heads_ % dims[0] * dims[1] + head % heads_ % dims[1];
+    made.mask = mask.data + own * dims[2] * dims[3] * byte_width(mask.type.dtype);
+    made.has_bools = mask.type.dtype == hlo::DType::kBool;
+    made.mask_down = dims[2] > 1 ? dims[3] : 0;
+    made.mask_across = dims[3] > 1 ? 1 : 0;
+    return made;
+  }
+
+ private:
+  int64_t length_of(size_t i) const { return call_.operands[i].type.dims[call_.numbers[i] != 0 ? 1 : 2]; }
+
+  dense::Rows<float> rows_of(const Array& array, bool is_by_position, int64_t head) const {
+    const int64_t features = array.type.rank() == 4 ? array.type.dims[3] : 1,
+                  size = array.type.numel() / count();
+    auto* const data = reinterpret_cast<float*>(array.data);
+    if (!is_by_position) return {data + head * size, features};
+    return {data + head / heads_ * heads_ * size + head % heads_ * features, heads_ * features};
+  }
+
+  const Call& call_;
+  size_t first_, end_;
+  int64_t heads_;
+};
+
+int64_t cost_of(const dense::Head& head) { return head.queries * head.keys * head.features / 8; }
 
 }  // namespace
 
 void attention(const Call& call) {
-  for_each_head(call, 3, [](const Tensors& x, const Tensor& mask, bool is_causal, double scale) {
-    return Flash{x[0], x[1], x[2], mask, is_causal, scale}.forward();
+  const Heads heads(call, 1, 4);
+  const dense::Head model = heads.head(0);
+  // With few heads, the queries are divided too.
+  const int64_t blocks = divide_up(model.queries, dense::kQueriesAtOnce);
+  const int64_t parts = std::min(blocks, divide_up(4 * call.pool.threads(), heads.count()));
+  call.pool.run_ranges(heads.count() * parts, cost_of(model) / parts, [&](int64_t first, int64_t end) {
+    Scratch scratch;
+    float* const room = scratch.room_for(dense_loops().room_for_attention(model, /*has_gradients=*/false));
+    for (int64_t index = first; index < end; ++index) {
+      const int64_t head = index / parts;
+      const Share share(blocks, parts, index % parts);
+      dense_loops().attend(heads.head(head), share.first * dense::kQueriesAtOnce,
+                           std::min((share.first + share.size) * dense::kQueriesAtOnce, model.queries),
+                           heads.result(0, head), heads.result(1, head), room);
+    }
   });
 }
 
 void attention_gradient(const Call& call) {
-  for_each_head(call, 6, [](const Tensors& x, const Tensor& mask, bool is_causal, double scale) {
-    return Flash{x[1], x[2], x[3], mask, is_causal, scale}.backward(x[0], x[4], x[5]);
+  const Heads heads(call, 2, 7);
+  const dense::Head model = heads.head(0);
+  call.pool.run_ranges(heads.count(), cost_of(model), [&](int64_t first, int64_t end) {
+    Scratch scratch;
+    float* const room = scratch.room_for(dense_loops().room_for_attention(model, /*has_gradients=*/true));
+    for (int64_t head = first; head < end; ++head) {
+      dense_loops().attend_backward(heads.head(head),
+                                    {heads.operand(1, head), heads.operand(5, head), heads.operand(6, head),
+                                     heads.result(0, head), heads.result(1, head), heads.result(2, head)},
+                                    room);
+    }
   });
 }
 

@@ -2,6 +2,7 @@
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
+#include "backends/cpu/kernels/images.h"
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/kernels/tensors.h"
 
@@ -49,9 +50,17 @@ int64_t parts_of(const Tensor& images, const Tensor& filter, const Pool& pool) {
   return std::min({images.size(0), pool.threads() * std::max<int64_t>(rounds, 1), kMostParts});
 }
 
+bool with_own_loops(const Call& call, Pass pass) {
+  if (call.results[0].type.rank() != 4 || call.results[0].is_narrow()) return false;
+  const ImageConvolution convolution(call, pass);
+  return depthwise(convolution, pass, call.pool) || winograd(convolution, pass, call.pool) ||
+         by_patches(convolution, pass, call.pool);
+}
+
 }  // namespace
 
 void convolution(const Call& call) {
+  if (with_own_loops(call, Pass::kForward)) return;
   const Geometry geometry(call.numbers);
   const Tensor x = image(call.operands[0]), filter = image(call.operands[1]), y = image(call.results[0]);
   const int64_t parts = parts_of(y, filter, call.pool);
@@ -70,6 +79,7 @@ void convolution(const Call& call) {
 }
 
 void input_gradient(const Call& call) {
+  if (with_own_loops(call, Pass::kInputGradient)) return;
   const Geometry geometry(call.numbers);
   const Tensor gradient = image(call.operands[0]), filter = image(call.operands[1]),
                result = image(call.results[0]);
@@ -83,6 +93,7 @@ void input_gradient(const Call& call) {
 }
 
 void filter_gradient(const Call& call) {
+  if (with_own_loops(call, Pass::kFilterGradient)) return;
   const Geometry geometry(call.numbers);
   const Tensor gradient = image(call.operands[0]), x = image(call.operands[1]),
                result = image(call.results[0]);

@@ -13,8 +13,7 @@ namespace {
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 constexpr int64_t kSmallestTask = int64_t{1} << 14;  // In elements of the keys.
 
-LAZULI_VECTORIZED void scale_and_mask(float* __restrict scores, int64_t count, float scale,
-                                      const float* mask) {
+void scale_and_mask(float* __restrict scores, int64_t count, float scale, const float* mask) {
   if (mask == nullptr) {
     for (int64_t i = 0; i < count; ++i) scores[i] *= scale;
     return;
@@ -49,7 +48,9 @@ class Attention {
     loops.multiply(packed, rows_, matrix(2, head, first, count), 0, count, sums, stride);
     for (int64_t row = 0; row < rows_; ++row) {
       const float* const mask = mask_of(first_row + row);
-      scale_and_mask(sums + row * stride, count, *call_.in(0), mask != nullptr ? mask + first : nullptr);
+      vectorized([&] {
+        scale_and_mask(sums + row * stride, count, *call_.in(0), mask != nullptr ? mask + first : nullptr);
+      });
       call_.out(1)[first_row + row] = loops.softmax(sums + row * stride, count);
     }
     if (head + 1 < heads()) fetch_start(2, head + 1, first, count);

@@ -18,11 +18,11 @@ constexpr int64_t kMostSumsOfTask = int64_t{1} << 16;
 // Over so many products of int8, a sum in float32 is exact.
 constexpr int64_t kExactDepth = 1024;
 
-LAZULI_VECTORIZED void add(const float* terms, int64_t count, float* __restrict totals) {
+void add(const float* terms, int64_t count, float* __restrict totals) {
   for (int64_t i = 0; i < count; ++i) totals[i] += terms[i];
 }
 
-LAZULI_VECTORIZED void add_integers(const float* terms, int64_t count, uint32_t* totals) {
+void add_integers(const float* terms, int64_t count, uint32_t* totals) {
   for (int64_t i = 0; i < count; ++i) totals[i] += static_cast<int32_t>(terms[i]);
 }
 
@@ -131,10 +131,12 @@ class Product {
         if (is_exact()) {
           auto* const totals = reinterpret_cast<uint32_t*>(result_.data) + row * columns_;
           std::fill_n(totals, columns_, 0);
-          for (int64_t part = 0; part < parts; ++part) add_integers(own + part * size, columns_, totals);
+          for (int64_t part = 0; part < parts; ++part)
+            vectorized([&] { add_integers(own + part * size, columns_, totals); });
           continue;
         }
-        for (int64_t part = 1; part < parts; ++part) add(own + part * size, columns_, own);
+        for (int64_t part = 1; part < parts; ++part)
+          vectorized([&] { add(own + part * size, columns_, own); });
         finish(own, row, 0, columns_);
       }
     });

@@ -12,6 +12,9 @@ enum class Kernel : uint8_t {
   // x, y and maybe a bias for each column. Numbers: whether x, and y, is stored with its last two axes
   // swapped. They may all be bfloat16.
   kMatmul,
+  // Likewise, and then int32 bounds: where each group begins, and where the last ends.
+  kGroupedRows,  // x, a matrix for each group -> each row times its group's matrix, or zeros
+  kGroupedSums,  // x, y -> for each group, its columns of x times its rows of y
   // x, weights, and those that there are of scales, zeros and a bias. Numbers: whether the weights are
   // transposed, their Scaling, the length of a group, and whether to multiply in bfloat16. See
   // streaming/loops.h for the formats. The result is float32 or bfloat16, or for an x of int8, int32.
@@ -58,6 +61,8 @@ enum class Kernel : uint8_t {
 };
 
 constexpr auto kKernelTargets = std::to_array<std::string_view>({"lazuli_matmul",
+                                                                 "lazuli_grouped_rows",
+                                                                 "lazuli_grouped_sums",
                                                                  "lazuli_few_rows_matmul",
                                                                  "lazuli_convolution",
                                                                  "lazuli_input_gradient",

@@ -1,14 +1,14 @@
-// Matmuls on oneDNN's inner kernel, which ATen exposes as `brgemm`. It runs near the machine's peak
-// once its right side is a narrow panel in the cache, so all that is done here is to cut the work up and pack
-// the panels.
-#include <ATen/native/CPUBlas.h>
-
+// Matmuls, alone, in batches and in groups. The dense loops run near the machine's peak once their right side
+// is a narrow panel in the cache, so all that is done here is to cut the work up and pack the panels.
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <memory>
+#include <numeric>
 #include <utility>
+#include <vector>
 
+#include "backends/cpu/dense/transpose.h"
 #include "backends/cpu/kernels/routines.h"
 
 namespace lazuli::cpu {
@@ -33,33 +33,9 @@ struct Matrix {
   }
 };
 
-using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
-
-[[gnu::always_inline]] inline void transpose_block(const float* from, int64_t from_stride, float* to,
-                                                   int64_t to_stride) {
-  Eight rows[8], pairs[8],
-      quads[8];  // NOLINT(*-avoid-c-arrays): a template would drop the type's attributes.
-  for (int i = 0; i < 8; ++i) rows[i] = *reinterpret_cast<const Eight*>(from + i * from_stride);
-  for (int i = 0; i < 8; i += 2) {
-    pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-    pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-  }
-  for (const int i : {0, 1, 4, 5}) {
-    const int first = i / 4 * 4 + i % 2 * 2;
-    quads[first] = __builtin_shufflevector(pairs[i], pairs[i + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-    quads[first + 1] = __builtin_shufflevector(pairs[i], pairs[i + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-  }
-  for (int i = 0; i < 4; ++i) {
-    *reinterpret_cast<Eight*>(to + i * to_stride) =
-        __builtin_shufflevector(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-    *reinterpret_cast<Eight*>(to + (i + 4) * to_stride) =
-        __builtin_shufflevector(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-  }
-}
-
 // Copies a block into row-major order. Column j goes into panel j / kPanel if `panel_size` is not 0.
-LAZULI_VECTORIZED void pack(Matrix from, int64_t rows, int64_t columns, float* __restrict to,
-                            int64_t to_stride, int64_t panel_size) {
+void pack(Matrix from, int64_t rows, int64_t columns, float* __restrict to, int64_t to_stride,
+          int64_t panel_size) {
   const auto place = [&](int64_t row, int64_t column) {
     return to + row * to_stride + (panel_size == 0 ? column : column / kPanel * panel_size + column % kPanel);
   };
@@ -125,8 +101,7 @@ template <int kLines>
 }
 
 // result += x y, where x is one row.
-LAZULI_VECTORIZED void add_row_product(const float* x, Matrix y, int64_t depth, int64_t columns,
-                                       float* __restrict result) {
+void add_row_product(const float* x, Matrix y, int64_t depth, int64_t columns, float* __restrict result) {
   constexpr int kLines = 8;
   const auto [lines, length] = y.is_transposed ? std::pair(columns, depth) : std::pair(depth, columns);
   for (int64_t done = 0, count = 0; done < lines; done += count) {
@@ -144,6 +119,8 @@ struct Tile {
   float* result;
   int64_t result_stride;
   int64_t rows, columns, depth;
+
+  bool has_few_rows() const { return rows <= kFewRows && !x.is_transposed; }
 
   void start_from_bias() const {
     for (int64_t i = 0; i < rows; ++i) {
@@ -174,7 +151,6 @@ struct Tile {
       std::array<float, kPanelsAtOnce * kDepth * kPanel> y;
     };
     thread_local const auto scratch = std::make_unique<Scratch>();
-    if (bias != nullptr) start_from_bias();
     const int64_t step = divide_up(divide_up(depth, divide_up(depth, kDepth)), 8) * 8;
     const int64_t group = y.is_transposed ? kPanel : kPanelsAtOnce * kPanel;
     for (int64_t k = 0; k < depth; k += step) {
@@ -188,9 +164,17 @@ struct Tile {
         if (j % group == 0)
           pack({y.at(k, j), y.stride, y.is_transposed}, length, std::min(group, columns - j),
                scratch->y.data(), kPanel, kDepth * kPanel);
-        at::native::cpublas::brgemm(rows, std::min(kPanel, columns - j), length, left.stride, kPanel,
-                                    result_stride, k > 0 || bias != nullptr, left.data,
-                                    &scratch->y[j % group * kDepth], result + j, /*is_vnni=*/false);
+        dense::Rows<const float> addend{result + j, result_stride};
+        if (k == 0) addend = {bias != nullptr ? bias + j : nullptr, 0};
+        dense_loops().multiply({left.data,
+                                left.stride,
+                                1,
+                                {&scratch->y[j % group * kDepth], kPanel},
+                                {result + j, result_stride},
+                                rows,
+                                std::min(kPanel, columns - j),
+                                length,
+                                addend});
       }
     }
   }
@@ -221,46 +205,101 @@ Grid best_grid(int64_t rows, int64_t panels, int64_t threads, bool packs_x) {
   return best;
 }
 
+// Cuts each of some whole products into tiles, and computes them all.
+void compute(const std::vector<Tile>& products, const Pool& pool) {
+  // Reading y is what a matmul of few rows costs.
+  const auto work_of = [](const Tile& whole) {
+    return std::max(whole.rows, 4 * kFewRows) * whole.columns * std::max<int64_t>(whole.depth, 1);
+  };
+  const int64_t work =
+      std::transform_reduce(products.begin(), products.end(), int64_t{0}, std::plus(), work_of);
+  const int64_t all_threads = std::clamp<int64_t>(work / kSmallestTask, 1, pool.threads());
+  std::vector<Tile> tiles;
+  for (const Tile& whole : products) {
+    if (whole.rows == 0) continue;
+    const int64_t threads = divide_up(all_threads * work_of(whole), work),
+                  panels = divide_up(whole.columns, kPanel);
+    const Grid grid = whole.has_few_rows() ? Grid{1, std::min(panels, threads)}
+                                           : best_grid(whole.rows, panels, threads, whole.x.is_transposed);
+    for (int64_t index = 0; index < grid.down * grid.across; ++index) {
+      const Share tall(whole.rows, grid.down, index % grid.down),
+          wide(panels, grid.across, index / grid.down);
+      const int64_t first = wide.first * kPanel;
+      Tile& tile = tiles.emplace_back(whole);
+      tile.x.data = whole.x.at(tall.first, 0);
+      tile.y.data = whole.y.at(0, first);
+      if (whole.bias != nullptr) tile.bias += first;
+      tile.result += tall.first * whole.result_stride + first;
+      tile.rows = tall.size;
+      tile.columns = std::min(wide.size * kPanel, whole.columns - first);
+    }
+  }
+  pool.run_briefly(std::ssize(tiles), [&](int64_t index) {
+    const Tile& tile = tiles[index];
+    if (tile.depth == 0) return tile.start_from_bias();
+    vectorized([&] { tile.has_few_rows() ? tile.compute_by_rows() : tile.compute_by_panels(); });
+  });
+}
+
+Matrix matrix_of(const Call& call, size_t operand, int64_t batch = 0) {
+  const auto dims = std::span(call.operands[operand].type.dims).last(2);
+  return {call.in(operand) + batch * dims[0] * dims[1], dims[1], call.numbers[operand] != 0};
+}
+
+// Where each group begins, and then where the last ends.
+std::vector<int64_t> bounds_of(const Array& given, int64_t length) {
+  std::vector<int64_t> bounds;
+  for (const int32_t bound : std::span(reinterpret_cast<const int32_t*>(given.data), given.type.numel()))
+    bounds.push_back(std::clamp<int64_t>(bound, bounds.empty() ? 0 : bounds.back(), length));
+  return bounds;
+}
+
 }  // namespace
 
 void matmul(const Call& call) {
   if (call.results[0].is_narrow()) return narrow_matmul(call);
-  const auto matrix = [&](size_t i, int64_t batch) {
-    const auto dims = std::span(call.operands[i].type.dims).last(2);
-    return Matrix{call.in(i) + batch * dims[0] * dims[1], dims[1], call.numbers[i] != 0};
-  };
   const hlo::Type& type = call.results[0].type;
   const int64_t rows = type.dims.end()[-2], columns = type.dims.back(),
                 batches = type.numel() / (rows * columns);
   const int64_t depth = call.operands[0].type.numel() / (batches * rows);
-  const bool has_few_rows = rows <= kFewRows && call.numbers[0] == 0;
+  std::vector<Tile> products;
+  products.reserve(batches);
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    products.push_back({matrix_of(call, 0, batch), matrix_of(call, 1, batch),
+                        call.operands.size() > 2 ? call.in(2) : nullptr, call.out(0) + batch * rows * columns,
+                        columns, rows, columns, depth});
+  }
+  compute(products, call.pool);
+}
 
-  // Reading y is what a matmul of few rows costs.
-  const int64_t work = batches * std::max(rows, 4 * kFewRows) * columns * depth;
-  const int64_t threads =
-      divide_up(std::clamp<int64_t>(work / kSmallestTask, 1, call.pool.threads()), batches);
-  const int64_t panels = divide_up(columns, kPanel);
-  const Grid grid = has_few_rows ? Grid{1, std::min(panels, threads)}
-                                 : best_grid(rows, panels, threads, call.numbers[0] != 0);
-  const int64_t down = grid.down, across = grid.across;
+void grouped_rows(const Call& call) {
+  const int64_t rows = call.results[0].type.dims[0], columns = call.results[0].type.dims[1],
+                depth = call.operands[0].type.numel() / rows;
+  const std::vector<int64_t> bounds = bounds_of(call.operands[2], rows);
+  std::fill(call.out(0), call.out(0) + bounds.front() * columns, 0.0F);
+  std::fill(call.out(0) + bounds.back() * columns, call.out(0) + rows * columns, 0.0F);
+  std::vector<Tile> products;
+  for (int64_t group = 0; group + 1 < std::ssize(bounds); ++group) {
+    Matrix x = matrix_of(call, 0);
+    x.data = x.at(bounds[group], 0);
+    products.push_back({x, matrix_of(call, 1, group), nullptr, call.out(0) + bounds[group] * columns, columns,
+                        bounds[group + 1] - bounds[group], columns, depth});
+  }
+  compute(products, call.pool);
+}
 
-  call.pool.run(batches * down * across, [&](int64_t index) {
-    const int64_t batch = index / (down * across);
-    const Share tall(rows, down, index % down), wide(panels, across, index / down % across);
-    const int64_t first = wide.first * kPanel;
-    Matrix x = matrix(0, batch), y = matrix(1, batch);
-    x.data = x.at(tall.first, 0);
-    y.data = y.at(0, first);
-    const Tile tile{x,
-                    y,
-                    call.operands.size() > 2 ? call.in(2) + first : nullptr,
-                    call.out(0) + (batch * rows + tall.first) * columns + first,
-                    columns,
-                    tall.size,
-                    std::min(wide.size * kPanel, columns - first),
-                    depth};
-    has_few_rows ? tile.compute_by_rows() : tile.compute_by_panels();
-  });
+void grouped_sums(const Call& call) {
+  const int64_t rows = call.results[0].type.dims[1], columns = call.results[0].type.dims[2];
+  const std::vector<int64_t> bounds = bounds_of(call.operands[2], call.operands[0].type.numel() / rows);
+  std::vector<Tile> products;
+  for (int64_t group = 0; group + 1 < std::ssize(bounds); ++group) {
+    Matrix x = matrix_of(call, 0), y = matrix_of(call, 1);
+    x.data = x.at(0, bounds[group]);
+    y.data = y.at(bounds[group], 0);
+    products.push_back({x, y, nullptr, call.out(0) + group * rows * columns, columns, rows, columns,
+                        bounds[group + 1] - bounds[group]});
+  }
+  compute(products, call.pool);
 }
 
 }  // namespace lazuli::cpu

@@ -137,6 +137,7 @@ void Pool::run(int64_t count, const std::function<void(int64_t)>& task) const {
 
 void Pool::run_briefly(int64_t count, const std::function<void(int64_t)>& task) const {
   static auto& board = *new Board;
+  if (count == 0) return;
   if (count == 1) return task(0);
   const auto job = std::make_shared<Job>(count, &task);
   board.post(job);

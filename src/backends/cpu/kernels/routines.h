@@ -6,15 +6,8 @@
 #include <vector>
 
 #include "backends/cpu/array.h"
+#include "backends/cpu/kernels/instructions.h"
 #include "backends/cpu/kernels/pool.h"
-
-// Compiles a function's loops for AVX-512, for AVX2 and for neither, and picks one when the library is
-// loaded.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__) && !defined(__clang__)
-#define LAZULI_VECTORIZED [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
-#else
-#define LAZULI_VECTORIZED
-#endif
 
 namespace lazuli::cpu {
 
@@ -29,6 +22,8 @@ struct Call {
 };
 
 void matmul(const Call& call);
+void grouped_rows(const Call& call);
+void grouped_sums(const Call& call);
 void narrow_matmul(const Call& call);  // What `matmul` does with bfloat16.
 void few_rows_matmul(const Call& call);
 void convolution(const Call& call);

@@ -29,7 +29,7 @@ std::vector<double> sum_over_rows(const Call& call, int64_t count, Add add) {
     const Share share(rows, parts, part);
     std::vector<float> sums(count);
     for (int64_t first = share.first, end = first + share.size; first < end; first += kRun) {
-      add(Rows{first, std::min(first + kRun, end), width}, sums.data());
+      vectorized([&] { add(Rows{first, std::min(first + kRun, end), width}, sums.data()); });
       for (int64_t j = 0; j < count; ++j) totals[part * count + j] += std::exchange(sums[j], 0.0F);
     }
   });
@@ -55,7 +55,7 @@ void with_elements(const Array& matrix, Use use) {
 }
 
 template <typename X>
-LAZULI_VECTORIZED void add_rows(Rows rows, const X* x, float* __restrict sums) {
+void add_rows(Rows rows, const X* x, float* __restrict sums) {
   for (int64_t i = rows.first; i < rows.end; ++i) {
     for (int64_t j = 0; j < rows.width; ++j) sums[j] += static_cast<float>(x[i * rows.width + j]);
   }
@@ -63,9 +63,8 @@ LAZULI_VECTORIZED void add_rows(Rows rows, const X* x, float* __restrict sums) {
 
 // Adds x - x_center, and then its product with y - y_center. A null center is zero.
 template <typename X, typename Y>
-LAZULI_VECTORIZED void add_products(Rows rows, const X* x, const float* x_center, const Y* y,
-                                    const float* y_center, float* __restrict sums,
-                                    float* __restrict products) {
+void add_products(Rows rows, const X* x, const float* x_center, const Y* y, const float* y_center,
+                  float* __restrict sums, float* __restrict products) {
   for (int64_t i = rows.first; i < rows.end; ++i) {
     for (int64_t j = 0; j < rows.width; ++j) {
       const float term = static_cast<float>(x[i * rows.width + j]) - (x_center != nullptr ? x_center[j] : 0);
@@ -81,7 +80,7 @@ std::vector<double> plain_sums(const Call& call) {
   });
 }
 
-LAZULI_VECTORIZED void normalize(const Call& call, Rows rows) {
+void normalize(const Call& call, Rows rows) {
   const float *const weight = call.in(1), *const bias = call.in(2), epsilon = *call.in(3);
   const auto count = static_cast<float>(rows.width);
   for (int64_t i = rows.first; i < rows.end; ++i) {
@@ -100,8 +99,7 @@ LAZULI_VECTORIZED void normalize(const Call& call, Rows rows) {
   }
 }
 
-LAZULI_VECTORIZED void normalize_backward(const Call& call, Rows rows, float* __restrict of_weight,
-                                          float* __restrict of_bias) {
+void normalize_backward(const Call& call, Rows rows, float* __restrict of_weight, float* __restrict of_bias) {
   const float* const weight = call.in(4);
   const auto count = static_cast<float>(rows.width);
   for (int64_t i = rows.first; i < rows.end; ++i) {
@@ -127,8 +125,9 @@ LAZULI_VECTORIZED void normalize_backward(const Call& call, Rows rows, float* __
 
 void layer_norm(const Call& call) {
   const hlo::Dims& dims = call.operands[0].type.dims;
-  call.pool.run_ranges(dims[0], 2 * dims[1],
-                       [&](int64_t first, int64_t end) { normalize(call, {first, end, dims[1]}); });
+  call.pool.run_ranges(dims[0], 2 * dims[1], [&](int64_t first, int64_t end) {
+    vectorized([&] { normalize(call, {first, end, dims[1]}); });
+  });
 }
 
 void layer_norm_gradient(const Call& call) {

@@ -1,10 +1,8 @@
 #include "backends/cpu/kernels/streams.h"
 
-#include <ATen/Version.h>
+#include <array>
 
-#include <memory>
-#include <string>
-
+#include "backends/cpu/kernels/instructions.h"
 #include "backends/cpu/kernels/pool.h"
 
 namespace lazuli::cpu {
@@ -24,12 +22,8 @@ bool gains_by_pairs() {
 }  // namespace
 
 const streaming::Loops& streaming_loops(bool may_pair) {
-  static const streaming::Loops* const singles = [] {
-    const std::string capability = at::get_cpu_capability();
-    return capability == "AVX512" ? &streaming::kAvx512
-           : capability == "AVX2" ? &streaming::kAvx2
-                                  : &streaming::kPortable;
-  }();
+  const streaming::Loops* const singles = std::array{
+      &streaming::kPortable, &streaming::kAvx2, &streaming::kAvx512}[static_cast<size_t>(instructions())];
   return may_pair && singles == &streaming::kAvx512 && gains_by_pairs() ? streaming::kAvx512Pairs : *singles;
 }
 
@@ -49,13 +43,6 @@ int64_t packed_size(int64_t rows, int64_t depth) {
 // One more line keeps the rows in different sets of the cache.
 int64_t sums_stride(int64_t columns) {
   return divide_up(columns, streaming::kStrip) * streaming::kStrip + kFloatsInLine;
-}
-
-float* Scratch::room_for(int64_t count) {
-  if (std::ssize(floats_) < count + kFloatsInLine) floats_ = std::vector<float>(count + kFloatsInLine);
-  void* start = floats_.data();
-  size_t room = floats_.size() * sizeof(float);
-  return static_cast<float*>(std::align(kFloatsInLine * sizeof(float), count * sizeof(float), start, room));
 }
 
 }  // namespace lazuli::cpu

@@ -2,15 +2,14 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "backends/cpu/array.h"
+#include "backends/cpu/kernels/scratch.h"
 #include "backends/cpu/streaming/loops.h"
 
 namespace lazuli::cpu {
 
-// Those of the instructions that ATen uses, so that ATEN_CPU_CAPABILITY chooses for both. They multiply pairs
-// of bfloat16 if the operands allow it and the processor gains by it.
+// They multiply pairs of bfloat16 if the operands allow it and the processor gains by it.
 const streaming::Loops& streaming_loops(bool may_pair = false);
 
 // From element `first` on.
@@ -19,14 +18,5 @@ streaming::Numbers numbers_of(const Array& array, int64_t first = 0);
 // The floats that the loops need for packed rows, and between rows of sums.
 int64_t packed_size(int64_t rows, int64_t depth);
 int64_t sums_stride(int64_t columns);
-
-// Aligned floats, which a thread keeps from call to call.
-class Scratch {
- public:
-  float* room_for(int64_t count);
-
- private:
-  std::vector<float> floats_;
-};
 
 }  // namespace lazuli::cpu

@@ -8,7 +8,9 @@
 
 namespace lazuli::cpu {
 
-LAZULI_VECTORIZED void threefry(uint64_t key, uint64_t first_block, std::span<uint64_t> blocks) {
+namespace {
+
+void fill(uint64_t key, uint64_t first_block, std::span<uint64_t> blocks) {
   constexpr std::array kRotations{13, 15, 26, 6, 17, 29, 16, 24};
   constexpr uint32_t kParity = 0x1BD11BDA;
   const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
@@ -27,6 +29,12 @@ LAZULI_VECTORIZED void threefry(uint64_t key, uint64_t first_block, std::span<ui
     }
     blocks[i] = uint64_t{y} << 32 | x;
   }
+}
+
+}  // namespace
+
+void threefry(uint64_t key, uint64_t first_block, std::span<uint64_t> blocks) {
+  vectorized([&] { fill(key, first_block, blocks); });
 }
 
 void random_bits(const Call& call) {

@@ -1,4 +1,4 @@
-// Attention on ATen's flash kernels.
+// Attention on our kernels.
 #include <algorithm>
 
 #include "backends/cpu/rewrites/few_queries.h"
@@ -49,7 +49,8 @@ Values with_kernel(KernelCalls& kernels, Kernel kernel, const AttentionOperands&
     numbers.push_back(is_transposed ? 1 : 0);
     operands.push_back(is_transposed ? by_position(array) : array);
   }
-  if (attention.mask.defined()) operands.push_back(attention.mask);
+  if (const Value mask = attention.mask; mask.defined())
+    operands.push_back(mask.dtype() == DType::kBool ? mask : convert(mask, DType::kFloat32));
   std::vector<Type> types;
   for (const Value model : like) types.push_back(by_position(model).type());
   Values results = kernels.call(kernel, operands, types, numbers);

@@ -34,7 +34,34 @@ Value shared_matrix(Value x, Value y) {
                                                                           : Value();
 }
 
+// The operands, and for each whether that has its last two axes swapped.
+std::pair<Values, Dims> as_they_lie(Values operands, DType dtype) {
+  Dims numbers;
+  for (Value& operand : operands) {
+    const int64_t last = operand.rank() - 1;
+    numbers.push_back(operand.node().op == "stablehlo.transpose" && operand.node().axes.back() != last ? 1
+                                                                                                       : 0);
+    operand = convert(numbers.back() != 0 ? move_axis(operand, last, last - 1) : operand, dtype);
+  }
+  return {operands, numbers};
+}
+
+Value in_groups(KernelCalls& kernels, Kernel kernel, Value x, Value y, Value bounds, const Dims& dims) {
+  if (!kernels.are_on() || x.dtype() != DType::kFloat32 || y.dtype() != x.dtype()) return {};
+  auto [operands, numbers] = as_they_lie({x, y}, x.dtype());
+  operands.push_back(bounds);
+  return kernels.call(kernel, operands, {{x.dtype(), dims}}, numbers)[0];
+}
+
 }  // namespace
+
+Value Rewrites::grouped_rows(Value x, Value matrices, Value bounds) {
+  return in_groups(kernels_, Kernel::kGroupedRows, x, matrices, bounds, {x.size(0), matrices.size(2)});
+}
+
+Value Rewrites::grouped_sums(Value x, Value y, Value bounds) {
+  return in_groups(kernels_, Kernel::kGroupedSums, x, y, bounds, {bounds.size(0) - 1, x.size(0), y.size(1)});
+}
 
 Value Rewrites::matmul(Value x, Value y, Value bias) {
   if (const Value shared = kernels_.are_on() ? shared_matrix(x, y) : Value(); shared.defined()) {
@@ -48,14 +75,7 @@ Value Rewrites::matmul(Value x, Value y, Value bias) {
   const DType dtype = kernels_.matmul_dtype(x.dtype());
   Type type{dtype, x.dims()};
   type.dims.back() = y.size(-1);
-  const Dims swapped = join(range(0, x.rank() - 2), {x.rank() - 1, x.rank() - 2});
-  Values operands{x, y};
-  Dims numbers;
-  for (Value& operand : operands) {
-    const Node& node = operand.node();
-    numbers.push_back(node.op == "stablehlo.transpose" && node.axes.back() != x.rank() - 1 ? 1 : 0);
-    operand = convert(numbers.back() != 0 ? transpose(operand, swapped) : operand, dtype);
-  }
+  auto [operands, numbers] = as_they_lie({x, y}, dtype);
   if (bias.defined()) operands.push_back(convert(bias, dtype));
   return convert(kernels_.call(Kernel::kMatmul, operands, {type}, numbers)[0], x.dtype());
 }

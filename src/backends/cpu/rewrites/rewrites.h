@@ -31,6 +31,8 @@ class Rewrites final : public LoopGuard {
   Value addition(Value result) override;
   Value replace_slices(Value x, int64_t axis, Value positions, Value source) override;
   Value matmul(Value x, Value y, Value bias) override;
+  Value grouped_rows(Value x, Value matrices, Value bounds) override;
+  Value grouped_sums(Value x, Value y, Value bounds) override;
   Value int4_matmul(Value x, Value panels, Value scales_and_zeros) override;
 
   Value convolution(const hlo::ConvolutionGeometry& geometry, Value x, Value weight, Value bias) override;

@@ -1,4 +1,4 @@
-// Vectors as wide as this source's instructions, and how each format is read into them.
+// How each format is read into vectors.
 #pragma once
 
 #ifdef __AVX2__
@@ -6,58 +6,21 @@
 #endif
 
 #include "backends/cpu/streaming/loops.h"
+#include "backends/cpu/vectors.h"
 
 namespace lazuli::cpu::streaming {
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
-#else
-constexpr int kLanes = 4, kRegisters = 16;
-#endif
 
 constexpr int64_t kCacheLine = 64, kBytesAhead = 4096;
 // So many words of rows or of sums stay in the nearest cache. A load from the next would wait behind those
 // from memory.
 constexpr int64_t kCachedWords = 6144;
 
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 using BFloat16 = uint16_t;
 using Nibbles = uint8_t;
 
-constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-constexpr int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
-
-template <typename Vector = Floats>
-inline Vector load(const void* from) {
-  Vector vector;
-  __builtin_memcpy(&vector, from, sizeof vector);
-  return vector;
-}
-
-inline void store(void* to, auto vector) { __builtin_memcpy(to, &vector, sizeof vector); }
-
-template <typename To>
-inline To as(auto from) {
-  return __builtin_bit_cast(To, from);
-}
-
-// Keeps the compiler from reading it from memory again for each use.
-inline Floats in_register(Floats x) {
-#ifdef __AVX2__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
-inline Floats spread(float number) { return number - Floats{}; }
 inline Floats to_floats(Ints integers) { return __builtin_convertvector(integers, Floats); }
 
 // GCC makes several instructions of a widening conversion between its own vectors.

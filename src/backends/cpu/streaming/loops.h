@@ -1,8 +1,7 @@
 // The loops that multiply a few rows by a large matrix. They read the matrix once, as it is stored, and widen
 // or dequantize it in registers.
 //
-// They are compiled once for each set of instructions, by the sources of those names. So the headers here
-// define no function that the linker could share between two sets, and call none of the standard library's.
+// They are compiled once for each set of instructions, by the sources of those names. See vectors.h.
 #pragma once
 
 #include <cstdint>

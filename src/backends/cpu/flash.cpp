@@ -1,4 +1,4 @@
-#include "backends/cpu/kernels/flash.h"
+#include "backends/cpu/flash.h"
 
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
