@@ -86,6 +86,12 @@ class Rewrites {
   // Given the sine or cosine that was just computed, and gives it back.
   virtual Value trigonometric(Value result) { return result; }
 
+  // Likewise for the input of an activation, as its gradient gets it.
+  virtual Value saved_input(Value x, Value /*grad*/) { return x; }
+
+  // Likewise for the slice that one round of a loop takes.
+  virtual Value moving_slice(Value slice) { return slice; }
+
   // Likewise for the sum of two tensors.
   virtual Value addition(Value result) { return result; }
 
@@ -136,8 +142,9 @@ class Rewrites {
     return {};
   }
 
-  // For each channel: the mean and the variance; and the sums of grad, and of grad times the standardized x.
-  virtual Values channel_moments(Value /*x*/) { return {}; }
+  // For each channel, or for each sample and channel: the mean and the variance; and the sums of grad, and of grad
+  // times the standardized x.
+  virtual Values channel_moments(Value /*x*/, bool /*for_each_sample*/) { return {}; }
   virtual Values channel_gradients(Value /*grad*/, Value /*x*/, Value /*mean*/, Value /*rstd*/) { return {}; }
 
   // Of stacks of matrices, [count, rows, columns], none of them empty. Each gives what LAPACK's routine does.

@@ -143,6 +143,9 @@ Value slice(Value x, const Dims& starts, const Dims& limits, const Dims& steps) 
     dims.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (dims == x.dims()) return x;
+  if (hides_channels_last(x)) {
+    return from_channels_last(slice(to_channels_last(x), entries_to_channels_last(starts), entries_to_channels_last(limits), entries_to_channels_last(steps)));
+  }
   return emit_described(
       "stablehlo.slice", {x}, {x.dtype(), std::move(dims)},
       fmt::format("{}, {}, {}", array_attribute("start_indices", starts),
@@ -210,6 +213,13 @@ Value concatenate(const Values& parts, int64_t axis) {
     type.dims[axis] += part.size(axis);
   }
   if (parts.size() == 1) return parts[0];
+  if (std::ranges::any_of(parts, hides_channels_last)) {
+    Values moved(parts.size());
+    std::ranges::transform(parts, moved.begin(), to_channels_last);
+    // A part that lay otherwise may now only seem to hide its channels.
+    if (std::ranges::none_of(moved, hides_channels_last))
+      return from_channels_last(concatenate(moved, axes_to_channels_last({axis}, type.rank())[0]));
+  }
   if (const Values groups = joined_in_groups(parts, type, axis); !groups.empty())
     return concatenate(groups, axis);
   return emit_described(kConcatenate, parts, std::move(type), fmt::format("dimension = {} : i64", axis),

@@ -2,6 +2,7 @@
 // does.
 #include <numbers>
 
+#include "hlo/rewrites.h"
 #include "lower/lowering.h"
 
 namespace lazuli::lower {
@@ -57,6 +58,7 @@ LOWER_AS("tanh_backward", [](Value grad, Value y) { return grad * conj(1 - y * y
 LOWER_AS("silu", [](Value x) { return x * logistic(x); }, kPointwise);
 
 Value silu_backward(Value grad, Value x) {
+  x = rewrites().saved_input(x, grad);
   const Value gate = logistic(x);
   return grad * conj(gate * (1 + x * (1 - gate)));
 }
@@ -81,6 +83,7 @@ Value gelu(Value x, const std::string& approximate) {
 LOWER(gelu, kPointwise);
 
 Value gelu_backward(Value grad, Value x, const std::string& approximate) {
+  x = rewrites().saved_input(x, grad);
   if (!is_approximate(approximate)) {
     return grad * (0.5 * (1 + erf(x * kSqrtHalf)) + x * (kSqrtTwoOverPi / 2) * exp(-0.5 * x * x));
   }
@@ -118,6 +121,7 @@ Value mish_gate(Value x) { return tanh(log1p(exp(only_float(x)))); }
 LOWER_AS("mish", [](Value x) { return x * mish_gate(x); }, kPointwise);
 
 Value mish_backward(Value grad, Value x) {
+  x = rewrites().saved_input(x, grad);
   const Value gate = mish_gate(x);
   return grad * (gate + x * logistic(x) * (1 - gate * gate));
 }

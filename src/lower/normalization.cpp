@@ -133,15 +133,18 @@ Values native_layer_norm_backward(Value grad, Value x, const Dims& normalized, V
 }
 LOWER(native_layer_norm_backward, Strides::kContiguous);
 
-Moments channel_moments(Value x) {
-  const Values own = rewrites().channel_moments(x);
-  return own.empty() ? moments(x, other_axes(x.rank(), {1})) : Moments{own[0], own[1]};
+// Those that a statistic of each channel is taken over.
+Dims axes_beside_channels(Value x, bool for_each_sample) { return other_axes(x.rank(), for_each_sample ? Dims{0, 1} : Dims{1}); }
+
+Moments channel_moments(Value x, bool for_each_sample = false) {
+  const Values own = rewrites().channel_moments(x, for_each_sample);
+  return own.empty() ? moments(x, axes_beside_channels(x, for_each_sample)) : Moments{own[0], own[1]};
 }
 
 // The sums of grad, and of grad times the standardized x.
 Values channel_gradients(Value grad, Value x, Value mean, Value rstd) {
   if (Values own = rewrites().channel_gradients(grad, x, mean, rstd); !own.empty()) return own;
-  const Dims axes = other_axes(x.rank(), {1});
+  const Dims axes = axes_beside_channels(x, /*for_each_sample=*/mean.rank() == 2);
   return {reduce_sum(grad, axes), reduce_sum(grad * standardized(x, mean, rstd, axes), axes)};
 }
 
@@ -205,38 +208,53 @@ Values batch_norm_with_update(Value x, Value weight, Value bias, Value& running_
 }
 LOWER_AS("_batch_norm_with_update", batch_norm_with_update, Strides::kAnyInputFormat);
 
-// Batch, group, channel within the group, position.
-Value as_groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t groups) {
-  require(groups > 0 && channels % groups == 0,
-          "Expected number of channels in input to be divisible by "
-          "num_groups, but got input of shape {} and num_groups={}",
-          x.dims(), groups);
-  return reshape(widen(only_float(x)), {batch, groups, channels / groups, positions});
-}
+// Group normalisation goes by the statistics of each sample's channels, which it then combines. So it never reshapes
+// the image, whose channels may lie last.
+struct Groups {
+  Groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t count) : batch(batch), channels(channels), positions(positions), count(count) {
+    require(count > 0 && channels % count == 0,
+            "Expected number of channels in input to be divisible by "
+            "num_groups, but got input of shape {} and num_groups={}",
+            x.dims(), count);
+  }
+
+  Value image(Value x) const {
+    const bool has_axes = x.rank() > 2 && x.size(0) == batch && x.size(1) == channels;
+    return widen(has_axes ? only_float(x) : reshape(only_float(x), {batch, channels, positions}));
+  }
+
+  // Between [batch, channel] and [batch, group].
+  Value mean_of(Value x) const { return mean_over(reshape(x, {batch, count, channels / count}), {2}); }
+  Value for_channels(Value x) const { return reshape(unreduce(x, {batch, count, channels / count}, {2}), {batch, channels}); }
+
+  int64_t batch, channels, positions, count;
+};
 
 Values native_group_norm(Value x, Value weight, Value bias, int64_t batch, int64_t channels,
-                         int64_t positions, int64_t groups, double eps) {
-  const Value grouped = as_groups(x, batch, channels, positions, groups);
+                         int64_t positions, int64_t count, double eps) {
+  const Groups groups(x, batch, channels, positions, count);
+  const Value image = groups.image(x);
   const DType saved = parameter_dtype(x, {weight, bias}, {channels});
-  const auto [mean, variance] = moments(grouped, {2, 3});
-  const Value rstd = rsqrt(variance + eps);
-  const Value y = affine(standardized(grouped, mean, rstd, {2, 3}), weight, bias, {0, 3});
+  const Moments own = channel_moments(image, /*for_each_sample=*/true);
+  const Value mean = groups.mean_of(own.mean), apart = own.mean - groups.for_channels(mean);
+  const Value rstd = rsqrt(groups.mean_of(own.variance + apart * apart) + eps);
+  const Value standard = standardized(image, groups.for_channels(mean), groups.for_channels(rstd), range(2, image.rank()));
+  const Value y = affine(standard, weight, bias, other_axes(image.rank(), {1}));
   return {reshape(convert(y, x.dtype()), x.dims()), convert(mean, saved), convert(rstd, saved)};
 }
 LOWER(native_group_norm, Strides::kAnyInputFormat);
 
-Values native_group_norm_backward(Value grad, Value x, Value mean, Value rstd, Value weight, int64_t batch,
-                                  int64_t channels, int64_t positions, int64_t groups, const Dims& wanted) {
-  const Dims axes{2, 3};
-  grad = as_groups(grad, batch, channels, positions, groups);
-  const Value standard =
-      standardized(as_groups(x, batch, channels, positions, groups), widen(mean), widen(rstd), axes);
-  const Value scaled = affine(grad, weight, {}, {0, 3});
-  const Value x_grad = standardized_backward(scaled, standard, reduce_sum(scaled, axes),
-                                             reduce_sum(scaled * standard, axes), widen(rstd), axes);
-  return gradients({reshape(x_grad, x.dims()), flatten(reduce_sum(grad * standard, {0, 3})),
-                    flatten(reduce_sum(grad, {0, 3}))},
-                   wanted, x.dtype(), mean.dtype());
+Values native_group_norm_backward(Value grad, Value x, Value group_mean, Value group_rstd, Value weight, int64_t batch,
+                                  int64_t channels, int64_t positions, int64_t count, const Dims& wanted) {
+  const Groups groups(x, batch, channels, positions, count);
+  const Value image = groups.image(x), mean = groups.for_channels(widen(group_mean)), rstd = groups.for_channels(widen(group_rstd));
+  const Dims axes = range(2, image.rank());
+  grad = reshape(widen(grad), image.dims());
+  const Values sums = channel_gradients(grad, image, mean, rstd);
+  const auto over_group = [&](Value sum) { return groups.for_channels(groups.mean_of(affine(sum, weight, {}, {0}))); };
+  const Value x_grad = standardized_backward(affine(grad, weight, {}, other_axes(image.rank(), {1})), standardized(image, mean, rstd, axes),
+                                             over_group(sums[0]), over_group(sums[1]), rstd, axes);
+  return gradients({reshape(x_grad, x.dims()), reduce_sum(sums[1], {0}), reduce_sum(sums[0], {0})}, wanted, x.dtype(), group_mean.dtype());
 }
 LOWER(native_group_norm_backward, Strides::kAnyInputFormat);
 

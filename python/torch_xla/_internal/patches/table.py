@@ -6,7 +6,7 @@ for the first use of the device, unless that very use needs it, and then it pass
 
 from torch_xla._internal.attention import flex, jagged, varlen
 from torch_xla._internal.base.milestones import Milestone
-from torch_xla._internal.ops import grouped_matmul, sparse_gradients
+from torch_xla._internal.ops import grouped_matmul, recurrent, sparse_gradients
 from torch_xla._internal.patches import (
     autograd,
     checkpoints,
@@ -63,6 +63,12 @@ PATCHES: tuple[Patch, ...] = (
         targets=(grouped_matmul.OPERATOR,),
         register=grouped_matmul.register,
         why="An XLA kernel whose shapes do not depend on the routing. PyTorch's reads the groups' sizes.",
+        when=Milestone.IMPORT,
+    ),
+    Register(
+        targets=recurrent.OPERATORS,
+        register=recurrent.register,
+        why="PyTorch's own unroll the sequence, and a long one takes minutes to compile.",
         when=Milestone.IMPORT,
     ),
     Register(

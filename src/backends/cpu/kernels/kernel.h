@@ -39,7 +39,7 @@ enum class Kernel : uint8_t {
   kSoftmax,            // Numbers: whether to give the logarithm.
   kArgmax,             // x, which may be bfloat16 -> int64 positions
   kSumsOfSquares,      // Its x may be bfloat16 too.
-  // Over the columns of a matrix, which may be bfloat16.
+  // Over the columns of a matrix, or of each in a stack, which may be bfloat16.
   kColumnSums,     // x -> its sums; or x, y, center -> those, and the sums of x * (y - center)
   kColumnMoments,  // x -> mean, variance
   // The parameters, means and squares, which it updates in place; the gradients; and the two tables of

@@ -137,8 +137,10 @@ void Pool::run(int64_t count, const std::function<void(int64_t)>& task) const {
 
 void Pool::run_briefly(int64_t count, const std::function<void(int64_t)>& task) const {
   static auto& board = *new Board;
-  if (count == 0) return;
-  if (count == 1) return task(0);
+  if (count <= 1 || threads_ == 1) {
+    for (int64_t index = 0; index < count; ++index) task(index);
+    return;
+  }
   const auto job = std::make_shared<Job>(count, &task);
   board.post(job);
   while (board.enlist(std::min(count, threads_) - 1)) pool_.Schedule([] { board.help(); });

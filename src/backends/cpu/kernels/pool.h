@@ -18,6 +18,13 @@ class Pool {
 
   int64_t threads() const { return threads_; }
 
+  // One that leaves all tasks to the calling thread.
+  Pool alone() const {
+    Pool copy = *this;
+    copy.threads_ = 1;
+    return copy;
+  }
+
   // Calls `task` for each number below `count`, with ATen on one thread. This thread takes tasks too, and
   // waits only for those that others have begun, so it cannot deadlock when the rest of the pool is busy.
   void run(int64_t count, const std::function<void(int64_t)>& task) const;

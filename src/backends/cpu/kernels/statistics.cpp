@@ -121,6 +121,49 @@ void normalize_backward(const Call& call, Rows rows, float* __restrict of_weight
   }
 }
 
+void sums_of_matrix(const Call& call) {
+  if (call.operands.size() == 1) return store(plain_sums(call), call, 0);
+  const int64_t width = call.operands[0].type.dims[1];
+  const auto add = [&](Rows rows, float* sums) {
+    with_elements(call.operands[0], [&](const auto* x) {
+      with_elements(call.operands[1], [&](const auto* y) {
+        add_products(rows, x, nullptr, y, call.in(2), sums, sums + width);
+      });
+    });
+  };
+  store(sum_over_rows(call, 2 * width, add), call, 0);
+}
+
+// In two passes: the mean of the squares would lose a small variance beside a large mean.
+void moments_of_matrix(const Call& call) {
+  const auto count = static_cast<double>(call.operands[0].type.dims[0]);
+  const int64_t width = call.operands[0].type.dims[1];
+  float* const mean = call.out(0);
+  std::ranges::transform(plain_sums(call), mean, [&](double sum) { return static_cast<float>(sum / count); });
+  const auto totals = sum_over_rows(call, 2 * width, [&](Rows rows, float* sums) {
+    with_elements(call.operands[0],
+                  [&](const auto* x) { add_products(rows, x, mean, x, mean, sums, sums + width); });
+  });
+  for (int64_t j = 0; j < width; ++j) call.out(1)[j] = static_cast<float>(totals[width + j] / count);
+}
+
+// With enough matrices a thread takes whole ones, which then stay in its cache.
+void for_each_matrix(const Call& call, void (*routine)(const Call&)) {
+  const hlo::Dims& dims = call.operands[0].type.dims;
+  if (dims.size() == 2) return routine(call);
+  const bool are_many = dims[0] >= call.pool.threads();
+  (are_many ? call.pool : call.pool.alone()).run(dims[0], [&](int64_t index) {
+    Call own{call.operands, call.results, call.numbers, are_many ? call.pool.alone() : call.pool};
+    for (auto* const arrays : {&own.operands, &own.results}) {
+      for (Array& array : *arrays) {
+        array.type.dims.erase(array.type.dims.begin());
+        array.data += index * array.type.bytes();
+      }
+    }
+    routine(own);
+  });
+}
+
 }  // namespace
 
 void layer_norm(const Call& call) {
@@ -137,30 +180,7 @@ void layer_norm_gradient(const Call& call) {
         call, 1);
 }
 
-void column_sums(const Call& call) {
-  if (call.operands.size() == 1) return store(plain_sums(call), call, 0);
-  const int64_t width = call.operands[0].type.dims[1];
-  const auto add = [&](Rows rows, float* sums) {
-    with_elements(call.operands[0], [&](const auto* x) {
-      with_elements(call.operands[1], [&](const auto* y) {
-        add_products(rows, x, nullptr, y, call.in(2), sums, sums + width);
-      });
-    });
-  };
-  store(sum_over_rows(call, 2 * width, add), call, 0);
-}
-
-// In two passes: the mean of the squares would lose a small variance beside a large mean.
-void column_moments(const Call& call) {
-  const auto count = static_cast<double>(call.operands[0].type.dims[0]);
-  const int64_t width = call.operands[0].type.dims[1];
-  float* const mean = call.out(0);
-  std::ranges::transform(plain_sums(call), mean, [&](double sum) { return static_cast<float>(sum / count); });
-  const auto totals = sum_over_rows(call, 2 * width, [&](Rows rows, float* sums) {
-    with_elements(call.operands[0],
-                  [&](const auto* x) { add_products(rows, x, mean, x, mean, sums, sums + width); });
-  });
-  for (int64_t j = 0; j < width; ++j) call.out(1)[j] = static_cast<float>(totals[width + j] / count);
-}
+void column_sums(const Call& call) { for_each_matrix(call, sums_of_matrix); }
+void column_moments(const Call& call) { for_each_matrix(call, moments_of_matrix); }
 
 }  // namespace lazuli::cpu

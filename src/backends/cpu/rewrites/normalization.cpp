@@ -26,11 +26,12 @@ Value row_or(double number, Value parameter, Value rows) {
                              : full(number, {rows.dtype(), {rows.size(1)}});
 }
 
-// A matrix with a column for each channel, if x lies so and suits the kernels.
-std::optional<Value> as_columns(KernelCalls& kernels, Value x) {
-  if (!kernels.suit(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)))
+// A matrix with a column for each channel, or one for each sample, if x lies so and suits the kernels.
+std::optional<Value> as_columns(KernelCalls& kernels, Value x, bool for_each_sample) {
+  if (!kernels.suit(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)) || (for_each_sample && !kernels.are_on()))
     return std::nullopt;
-  return reshape(to_channels_last(x), {x.numel() / x.size(1), x.size(1)});
+  const int64_t rows = x.numel() / x.size(1);
+  return reshape(to_channels_last(x), for_each_sample ? Dims{x.size(0), rows / x.size(0), x.size(1)} : Dims{rows, x.size(1)});
 }
 
 }  // namespace
@@ -59,15 +60,15 @@ Values Rewrites::layer_norm_gradient(Value grad, Value rows, Value mean, Value r
       {rows.type(), parameter, parameter});
 }
 
-Values Rewrites::channel_moments(Value x) {
-  const std::optional<Value> columns = as_columns(kernels_, x);
+Values Rewrites::channel_moments(Value x, bool for_each_sample) {
+  const std::optional<Value> columns = as_columns(kernels_, x, for_each_sample);
   if (!columns || !kernels_.are_on()) return {};
   return kernels_.call(Kernel::kColumnMoments, {unwidened(*columns)},
-                       std::vector(2, Type{x.dtype(), {x.size(1)}}));
+                       std::vector(2, Type{x.dtype(), pick(x.dims(), range(for_each_sample ? 0 : 1, 2))}));
 }
 
 Values Rewrites::channel_gradients(Value grad, Value x, Value mean, Value rstd) {
-  const std::optional<Value> columns = as_columns(kernels_, x);
+  const std::optional<Value> columns = as_columns(kernels_, x, /*for_each_sample=*/mean.rank() == 2);
   if (!columns || grad.type() != x.type()) return {};
   const Value rows = reshape(to_channels_last(grad), columns->dims());
   const Values sums = kernels_.call(Kernel::kColumnSums, {unwidened(rows), unwidened(*columns), mean},

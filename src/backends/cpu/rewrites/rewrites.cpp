@@ -1,6 +1,7 @@
 #include "backends/cpu/rewrites/rewrites.h"
 #include "backends/cpu/rewrites/origins.h"
 #include "hlo/barrier.h"
+#include "hlo/channels_last.h"
 #include "hlo/collective.h"
 #include "hlo/elementwise.h"
 #include "hlo/printer.h"
@@ -46,6 +47,19 @@ Value Rewrites::trigonometric(Value result) {
       result.dtype() == DType::kFloat32 && result.numel() >= kFewestElements && kernels_.are_on();
   return is_kept || kernels_.suit(result) ? behind_barrier({result})[0] : result;
 }
+
+// XLA would share the exponential or the error function between the two passes, and so store it. That takes longer than
+// computing it again, and as much memory as the input.
+Value Rewrites::saved_input(Value x, Value grad) {
+  if (x.dims() != grad.dims() || !kernels_.suit(x)) return x;
+  // A barrier keeps the order of the axes that it is given.
+  const bool is_last = hides_channels_last(x);
+  const Value late = behind_barrier({is_last ? to_channels_last(x) : x, is_last ? to_channels_last(grad) : grad})[0];
+  return is_last ? from_channels_last(late) : late;
+}
+
+// XLA does not vectorize a fusion that has a dynamic slice in it.
+Value Rewrites::moving_slice(Value slice) { return behind_barrier({slice})[0]; }
 
 // XLA would add a residual stream up again, from the first layer on, in every loop that reads it. Beside
 // matmuls of few rows that shows.

@@ -28,6 +28,8 @@ class Rewrites final : public LoopGuard {
   Value argmax(Value x, int64_t axis) override;
   Value random_bits(Value key, const hlo::Type& type) override;
   Value trigonometric(Value result) override;
+  Value saved_input(Value x, Value grad) override;
+  Value moving_slice(Value slice) override;
   Value addition(Value result) override;
   Value replace_slices(Value x, int64_t axis, Value positions, Value source) override;
   Value matmul(Value x, Value y, Value bias) override;
@@ -47,7 +49,7 @@ class Rewrites final : public LoopGuard {
   Value softmax(Value x, const Dims& axes, bool gives_logarithm) override;
   Values layer_norm(Value rows, Value weight, Value bias, double eps) override;
   Values layer_norm_gradient(Value grad, Value rows, Value mean, Value rstd, Value weight) override;
-  Values channel_moments(Value x) override;
+  Values channel_moments(Value x, bool for_each_sample) override;
   Values channel_gradients(Value grad, Value x, Value mean, Value rstd) override;
 
   Value trsm(Value a, Value b, const hlo::TriangularSystem& system) override;
