@@ -17,6 +17,7 @@
 #include "aten/sharding.h"
 #include "aten/tensor.h"
 #include "aten/values.h"
+#include "runtime/runtime.h"
 #include "tape/narrowing.h"
 
 namespace lazuli::aten {
@@ -114,6 +115,15 @@ Tensor to_copy(const Tensor& self, optional<c10::ScalarType> dtype, optional<c10
   if (!target.is_xla() || format.value_or(c10::MemoryFormat::Preserve) != c10::MemoryFormat::Preserve ||
       layout.value_or(c10::kStrided) != c10::kStrided) {
     return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
+  }
+  const bool only_converts = target == self.device() && dtype.value_or(self.scalar_type()) != self.scalar_type() && !self.is_complex() &&
+                             self.is_contiguous() && self.numel() > 0 && !pin_memory.value_or(false) && !runtime::Runtime::get().is_spmd();
+  // Autocast does this to most operands of most matmuls.
+  if (only_converts) {
+    static const OwnOperator assign("lazuli::assign_");
+    Tensor result(make_tensor(make_storage(cell_of(self).device(), self.numel() * byte_width(to_hlo(*dtype))), *dtype, self.sizes(), self.strides()));
+    assign(result, self);
+    return result;
   }
   const auto strides = self.is_non_overlapping_and_dense()
                            ? self.strides().vec()

@@ -16,7 +16,9 @@ class OwnOperator {
   // Straight to the recorder: the calling kernel has already been through autograd and the rest.
   template <typename... Args>
   void operator()(Args&&... args) const {
-    torch::jit::Stack stack{c10::IValue(std::forward<Args>(args))...};
+    torch::jit::Stack stack;
+    stack.reserve(sizeof...(args));
+    (stack.emplace_back(std::forward<Args>(args)), ...);
     handle_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::XLA), &stack);
   }
 

@@ -21,7 +21,33 @@ namespace {
 
 using lower::Kind;
 
-constexpr size_t kPlansRemembered = 16384, kPlansOfEachThread = 512;
+constexpr size_t kPlansRemembered = 16384, kPlansOfEachThread = 2048;
+
+// The words that decide a plan. Comparing them is quicker than a hash that could stand for them.
+class Signature {
+ public:
+  Signature& add(uint64_t word) {
+    words_.push_back(static_cast<int64_t>(word));
+    digest_ = std::rotl(digest_, 7) + word;
+    return *this;
+  }
+
+  Signature& add(const Hash& hash) { return add(hash.low).add(hash.high); }
+  Signature& add(std::string_view text) { return add(Hasher().add(text).finish()); }
+
+  Signature& add(c10::IntArrayRef words) {
+    add(words.size());
+    for (const int64_t word : words) add(word);
+    return *this;
+  }
+
+  std::span<const int64_t> words() const { return {words_.data(), words_.size()}; }
+  size_t slot() const { return Hasher().add(digest_).finish().low % kPlansOfEachThread; }
+
+ private:
+  c10::SmallVector<int64_t, 96> words_;
+  uint64_t digest_ = 0;
+};
 
 // What differs from call to call, and the key of what does not.
 class Call {
@@ -106,7 +132,7 @@ class Call {
                                to_torch(*device_).index());
   }
 
-  Hash key() const { return key_.finish(); }
+  const Signature& signature() const { return key_; }
   runtime::Device& device() const { return *device_; }
 
   c10::SmallVector<const at::Tensor*, 8> operands;
@@ -140,7 +166,7 @@ class Call {
   }
 
   const Operator& op_;
-  Hasher key_;
+  Signature key_;
   Kind kind_ = Kind::kUnused;
   runtime::Device* device_ = nullptr;
   const at::Tensor* stranger_ = nullptr;
@@ -161,10 +187,12 @@ std::shared_ptr<const Plan> shared_plan_for(const Operator& op, Arguments argume
 }
 
 // A thread finds most plans among its own latest, without the lock.
-std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, const Hash& key) {
-  thread_local std::vector<std::pair<Hash, std::shared_ptr<const Plan>>> latest(kPlansOfEachThread);
-  auto& entry = latest[key.low % kPlansOfEachThread];
-  if (entry.first != key || !entry.second) entry = {key, shared_plan_for(op, arguments, key)};
+std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, const Signature& signature) {
+  thread_local std::vector<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>> latest(kPlansOfEachThread);
+  const std::span<const int64_t> words = signature.words();
+  auto& entry = latest[signature.slot()];
+  if (!std::ranges::equal(entry.first, words))
+    entry = {{words.begin(), words.end()}, shared_plan_for(op, arguments, Hasher().add(words).finish())};
   return entry.second;
 }
 
@@ -239,7 +267,7 @@ void append(const Operator& op, const Call& call, const Plan& plan, const Tensor
   for (size_t i = 0; i < results.size(); ++i) {
     if (!plan.layouts[i]) continue;
     if (!op.destinations.empty()) {
-      cell_of(results[i]).write(recording, view_of(results[i]), std::move(*value));
+      cell_of(results[i]).write(recording, view_of(results[i]), std::move(*value), plan.layouts[i]);
     } else if (results[i].numel() != 0) {
       cell_of(results[i]).assign(recording, {std::move(*value), plan.layouts[i]});
     }
@@ -271,7 +299,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   place_indices(op, arguments);
   detach_inputs_from_out(op, arguments);
   Call call(op, arguments);
-  const auto plan = plan_for(op, arguments, call.key());
+  const auto plan = plan_for(op, arguments, call.signature());
   if (!plan->op) return run_without_lowering(op.handle, stack);
   if (op.lowering->check != nullptr) op.lowering->check(call.numbers, plan->op->result_types[0].dtype);
   if (call.element) check_fits(*call.element, to_torch(plan->op->result_types[0].dtype));

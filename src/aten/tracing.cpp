@@ -1,7 +1,5 @@
 #include "aten/tracing.h"
 
-#include <unordered_map>
-
 #include "aten/device.h"
 #include "aten/generator.h"
 #include "aten/tensor.h"
@@ -12,39 +10,8 @@ namespace {
 
 using Recording = runtime::Device::Recording;
 
-constexpr size_t kMaxKeys = size_t{1} << 20;
-
 // The first key of each open trace.
 thread_local std::vector<int64_t> first_keys;
-
-std::vector<std::optional<size_t>> number_keys(const tape::Function& function) {
-  if (first_keys.empty()) return {};
-  std::unordered_map<int64_t, std::optional<size_t>> number_of;
-  for (const size_t seed : function.seeds) number_of[function.scalars[seed]];
-  int64_t key = first_keys.back();
-  for (size_t number = 0, missing = number_of.size(); missing > 0 && number < kMaxKeys;
-       ++number, key = key_after(key)) {
-    const auto found = number_of.find(key);
-    if (found == number_of.end()) continue;
-    found->second = number;
-    --missing;
-  }
-  std::vector<std::optional<size_t>> numbers;
-  numbers.reserve(function.seeds.size());
-  for (const size_t seed : function.seeds) numbers.push_back(number_of[function.scalars[seed]]);
-  return numbers;
-}
-
-std::vector<int64_t> with_fresh_keys(const Function& function, const runtime::Device& device) {
-  std::vector<int64_t> scalars = function.graph->scalars, keys;
-  for (size_t i = 0; i < function.key_numbers.size(); ++i) {
-    const std::optional<size_t> number = function.key_numbers[i];
-    if (!number) continue;
-    while (keys.size() <= *number) keys.push_back(next_key(std::nullopt, to_torch(device).index()));
-    scalars[function.graph->seeds[i]] = keys[*number];
-  }
-  return scalars;
-}
 
 Tensors joined(std::initializer_list<const Tensors*> lists) {
   Tensors all;
@@ -95,13 +62,13 @@ std::pair<Function, Tensors> capture(const Tensors& parameters, const Tensors& r
   auto captured = tape::Function::capture(recording.tape(), given, wanted, start, stop, resume);
   for (tape::TypedDatum& other : captured.others)
     others.push_back(tensor_of(device, recording, std::move(other)));
-  return {{captured.function, number_keys(*captured.function)}, others};
+  return {first_keys.empty() ? Function{captured.function} : Function::with_keys_from(first_keys.back(), captured.function), others};
 }
 
 Tensors call(const Function& function, const Tensors& arguments) {
   runtime::Device& device = common_device(arguments);
   const tape::OpRef op = call_op(function.graph, types_of(arguments));
-  return record_call(device, op, arguments, with_fresh_keys(function, device));
+  return record_call(device, op, arguments, function.fresh_scalars(device));
 }
 
 Tensors while_loop(const Function& condition, const Function& body, const Tensors& carried,
@@ -110,8 +77,8 @@ Tensors while_loop(const Function& condition, const Function& body, const Tensor
   runtime::Device& device = common_device(operands);
   const tape::OpRef op = while_op(condition.graph, body.graph, types_of(operands));
   // The body comes first, so that it gets the same keys when a gradient runs it again alone.
-  const std::vector<int64_t> of_body = with_fresh_keys(body, device);
-  std::vector<int64_t> scalars = with_fresh_keys(condition, device);
+  const std::vector<int64_t> of_body = body.fresh_scalars(device);
+  std::vector<int64_t> scalars = condition.fresh_scalars(device);
   scalars.insert(scalars.end(), of_body.begin(), of_body.end());
   return record_call(device, op, operands, scalars);
 }
@@ -122,7 +89,7 @@ Tensors scan(const Function& body, const Tensors& carried, const Tensors& sliced
   runtime::Device& device = common_device(operands);
   const tape::OpRef op =
       scan_op(body.graph, {carried.size(), sliced.size(), length, reverse, offloaded}, types_of(operands));
-  return record_call(device, op, operands, with_fresh_keys(body, device));
+  return record_call(device, op, operands, body.fresh_scalars(device));
 }
 
 }  // namespace lazuli::aten

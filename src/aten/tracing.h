@@ -1,11 +1,10 @@
 // Placeholders, and traced code as functions of tensors. `_XLAC.pyi` says what these promise.
 #pragma once
 
-#include <optional>
 #include <utility>
 
+#include "aten/function.h"
 #include "aten/values.h"
-#include "tape/function.h"
 
 namespace lazuli::aten {
 
@@ -14,13 +13,6 @@ bool depends_on_placeholder(const at::Tensor& tensor);
 
 void begin_trace();
 void end_trace();
-
-struct Function {
-  tape::FunctionRef graph;
-  // For each seed, how many keys the trace had taken before it. A recomputation takes the same key again, and
-  // must do so in every call. There is none for a key from a seed that the traced code set itself.
-  std::vector<std::optional<size_t>> key_numbers;
-};
 
 std::pair<Function, Tensors> capture(const Tensors& parameters, const Tensors& results, int64_t start,
                                      int64_t stop);

@@ -2,6 +2,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
@@ -86,6 +87,12 @@ void bind_tensors(py::module_& module) {
   module.def("call_behind_barrier", call_behind_barrier);
   module.def("mark_varying", mark_varying);
   module.def("is_varying", is_varying);
+  module.def("are_plain_float32", [](const std::vector<py::list>& lists) {
+    const auto is_plain = [](py::handle each) {
+      return THPVariable_CheckExact(each.ptr()) && aten::has_cell(THPVariable_Unpack(each.ptr())) && THPVariable_Unpack(each.ptr()).scalar_type() == c10::kFloat;
+    };
+    return std::ranges::all_of(lists, [&](const py::list& list) { return std::all_of(list.begin(), list.end(), is_plain); });
+  });
   module.def("has_cell", [](const at::Tensor& tensor) { return aten::has_cell(tensor); });
   module.def("resize_storage", [](py::handle storage, int64_t bytes) {
     aten::resize_storage(torch::createStorage(storage.ptr()), bytes);

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "aten/captured_step.h"
 #include "aten/inspection.h"
 #include "aten/tensor.h"
 #include "backends/selection.h"
@@ -67,6 +68,13 @@ void bind_tracing(py::module_& module) {
   module.def("while_loop", aten::while_loop);
   module.def("scan", aten::scan, py::arg("body"), py::arg("carried"), py::arg("sliced"), py::arg("rest"),
              py::arg("length"), py::arg("reverse"), py::arg("offloaded") = 0);
+
+  py::class_<aten::CapturedStep>(module, "CapturedStep", py::module_local())
+      .def(py::init<const Tensors&>())
+      .def("abandon", &aten::CapturedStep::abandon)
+      .def("finish", &aten::CapturedStep::finish)
+      .def("difference_from", &aten::CapturedStep::difference_from)
+      .def("replay", &aten::CapturedStep::replay);
 
   module.def("_get_xla_tensors_text",
              [](const Tensors& tensors) { return aten::print_pending(tensors, "text"); });

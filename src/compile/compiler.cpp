@@ -20,7 +20,7 @@
 namespace lazuli::compile {
 namespace {
 
-constexpr size_t kLargeProgramOps = 200;
+constexpr double kLongCompileNanoseconds = 200e6;
 
 Hash hash_of(const pjrt::Options& options) {
   return Hasher().add(pjrt::serialize_compile_options(options)).finish();
@@ -119,10 +119,11 @@ std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, tape::Grap
   auto awaited = disk_ ? std::make_shared<const process::FinishedBeforeExit>() : nullptr;
   auto work = [this, program, awaited, options = options_, disk = disk_, graph = std::move(graph)] {
     const int64_t began = timeline::start();
+    const metrics::Stopwatch stopwatch;
     std::optional<Error> error = error_of([&] { build(graph, options, disk.get(), *program); });
     // The compiler frees hundreds of megabytes after a large program, in pieces that the C library would
     // keep.
-    if (graph.ops.size() >= kLargeProgramOps) process::release_free_memory();
+    if (stopwatch.nanoseconds() >= kLongCompileNanoseconds) process::release_free_memory();
     if (error) {
       if (error->kind() != ErrorKind::kOutOfMemory) {
         program->culprits = blame(graph, options);

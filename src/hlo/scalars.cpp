@@ -101,7 +101,16 @@ Value pack_scalars(const Values& scalars) {
   Values entries;
   for (const Value scalar : scalars)
     entries.push_back(target().has.wide_scalars ? reshape(scalar, {1}) : as_row(scalar));
-  return entries.empty() ? full(0, scalars_type(1)) : concatenate(entries, 0);
+  if (entries.empty()) return full(0, scalars_type(1));
+  // They are usually a run of the program's own.
+  const Node& first = entries[0].node();
+  const int64_t width = scalars_type(1).numel();
+  int64_t next = first.op == "stablehlo.slice" ? first.axes[0] : 0;
+  const auto follows = [&](Value entry) {
+    const Node& node = entry.node();
+    return node.op == "stablehlo.slice" && node.operands[0].same_as(first.operands[0]) && node.axes[0] == std::exchange(next, next + width);
+  };
+  return std::ranges::all_of(entries, follows) ? slice_axis(first.operands[0], 0, first.axes[0], next) : concatenate(entries, 0);
 }
 
 Value change_scalars(Value packed, std::span<const size_t> positions,

@@ -15,6 +15,7 @@
 #include "tape/placeholder_error.h"
 #include "tape/sharding_ops.h"
 #include "tape/trace.h"
+#include "tape/watch.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -26,6 +27,8 @@ constexpr int64_t kMaxUploadedBytes = int64_t{256} << 20;
 
 // A batch waits on the host for its padding. A weight that only has its dtype and rank should not.
 constexpr int64_t kMostBytesHeld = int64_t{16} << 20;
+
+constexpr const char* kReads = "it reads a tensor's value, or has an operator that runs on the CPU";
 
 thread_local std::optional<std::string> why_not_flush;
 
@@ -91,6 +94,7 @@ Device::Recording::Recording(Device& device)
       origin_(tape::diagnostics::current_origin()),
       lock_(device.lock()),
       device_(device) {
+  watch_ = device.watch_;
   tape().origin.swap(origin_);
   if (timeline::enabled.load(std::memory_order_relaxed) && tape().empty()) [[unlikely]] {
     device.recording_since_ = timeline::start();
@@ -153,6 +157,7 @@ void Device::spread_over(Fleet fleet, Lockstep* lockstep) {
 
 tape::DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& type) {
   auto held = lock();
+  if (watch_ != nullptr) watch_->uploads.add(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
   const bool is_too_much = uploaded_bytes_ > kMaxUploadedBytes;
   const bool waits =
       queue_.fleet().size > 1 || (std::ssize(data) <= kMostBytesHeld && queue_.expects_to_pad(type));
@@ -166,6 +171,7 @@ tape::DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& 
 // Afterwards only a launch changes the datum, by moving it from the host into buffers.
 void Device::compute(const tape::DatumRef& datum) {
   auto held = lock();
+  if (watch_ != nullptr) watch_->refuse(kReads);
   if (datum->is_symbolic)
     throw tape::PlaceholderError("this tensor depends on a placeholder, so it has no value to read");
   if (datum->pending()) {
@@ -186,6 +192,7 @@ Rows Device::download(const tape::DatumRef& datum, const hlo::Type& type) {
     known_condition.add();
     return std::make_shared<const std::byte>(*known);
   }
+  if (watch_ != nullptr) watch_->refuse(kReads);
   const tape::DryRun* const dry_run = tape::DryRun::current();
   const bool reads_zero = dry_run != nullptr && dry_run->reads_zero_for(*datum, type);
   held.unlock();
@@ -316,6 +323,7 @@ void Device::flush(Cause cause) {
   if (tape_.has_runnable() && (dry_run == nullptr || cause == Cause::kRead)) {
     if (why_not_flush)
       fail("{}, but this line needs its pending work to run, which would split it", *why_not_flush);
+    if (watch_ != nullptr) watch_->refuse("it launches a part of its work before it ends");
     if (cause == Cause::kUnmarkedStep || cause == Cause::kLimit) metrics::counter("AutomaticFlush").add();
     timeline::add("Record", std::exchange(recording_since_, 0));
     began = timeline::start();

@@ -47,6 +47,9 @@ class Device {
 
     const Fleet& fleet() const { return device_.queue_.fleet(); }
 
+    // Null ends it.
+    void set_watch(tape::Watch* watch) { watch_ = device_.watch_ = watch; }
+
     // A 0-d int32 that each op with an outside effect takes, and replaces with a result of its own. That
     // keeps such ops alive, and in program order within a program and between programs.
     tape::DatumRef& effect_token();
@@ -138,6 +141,7 @@ class Device {
   tape::Tape tape_;
   Queue queue_;
   tape::DatumRef effect_token_;
+  tape::Watch* watch_ = nullptr;
   // One-byte values that have been read, by recipe. Libraries test conditions on positions and masks in the
   // middle of a step; one that has been computed before need not split the step again.
   LruCache<std::byte> known_conditions_{1024};

@@ -12,6 +12,7 @@
 #include "tape/narrowing.h"
 #include "tape/sharding_ops.h"
 #include "tape/trace.h"
+#include "tape/watch.h"
 
 namespace lazuli::tape {
 namespace {
@@ -85,6 +86,11 @@ void Cell::check_holds(const View& view) const {
           view.sizes, needed, bytes_);
 }
 
+const Cell::Contents& Cell::contents(Recording& recording) const {
+  Watch::note(recording, *this);
+  return contents_;
+}
+
 DatumRef Cell::read(Recording& recording, const View& view) const {
   if (marked_views_.empty()) [[likely]] {
     return read_unmarked(recording, view);
@@ -97,6 +103,7 @@ DatumRef Cell::read(Recording& recording, const View& view) const {
 }
 
 DatumRef Cell::read_unmarked(Recording& recording, const View& view) const {
+  Watch::note(recording, *this);
   Tape& tape = recording.tape();
   if (contents_.datum && view.same_as(contents_.layout->view())) return widen(tape, contents_);
   check_holds(view);
@@ -105,13 +112,13 @@ DatumRef Cell::read_unmarked(Recording& recording, const View& view) const {
   return tape.append(Access::get(Access::Kind::kZeros, nullptr, view), {})[0];
 }
 
-void Cell::write(Recording& recording, const View& view, DatumRef value) {
+void Cell::write(Recording& recording, const View& view, DatumRef value, const std::shared_ptr<const Layout>& likely) {
   if (view.numel() == 0) return;
   check_writable();
   if (contents_.datum && view.same_as(contents_.layout->view())) {
     assign(recording, {std::move(value), contents_.layout});
   } else if (is_covered_by(view)) {
-    auto layout = std::make_shared<const Layout>(Layout::of(view));
+    auto layout = likely && view.same_as(likely->view()) && std::ranges::equal(view.strides, likely->strides) ? likely : std::make_shared<const Layout>(Layout::of(view));
     // Reading through the view applies its conjugation or negation, which is also what writing must do.
     value = record_read(recording.tape(), std::move(value), *layout, view);
     assign(recording, {std::move(value), std::move(layout)});
@@ -149,10 +156,10 @@ void Cell::store(Recording& recording, Contents contents) {
   replace(recording, std::move(contents));
 }
 
-const std::shared_ptr<CellLink>& Cell::link() {
+const std::shared_ptr<CellLink>& Cell::link() const {
   if (!link_) {
     link_ = std::make_shared<CellLink>();
-    link_->cell = this;
+    link_->cell = const_cast<Cell*>(this);  // NOLINT(*-const-cast): no cell is made const.
   }
   return link_;
 }
@@ -179,6 +186,7 @@ void Cell::keep_in_history(Recording& recording) {
 }
 
 void Cell::replace(Recording& recording, Contents contents) {
+  Watch::note(recording, *this);
   keep_for_dry_run();
   if (contents_.datum.use_count() > 1 && contents.datum && contents.datum->pending() &&
       !contents.datum->is_symbolic && DryRun::current() == nullptr)
@@ -188,6 +196,7 @@ void Cell::replace(Recording& recording, Contents contents) {
 }
 
 void Cell::copy_from(Recording& recording, const Cell& other) {
+  Watch::note(recording, other);
   check_writable();
   if (!other.contents_.datum || bytes_ == 0) return replace(recording, {});
   const hlo::Type& type = other.contents_.layout->type;

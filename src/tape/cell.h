@@ -44,9 +44,10 @@ class Cell {
   void check_holds(const View& view) const;
 
   // The rest need the device's lock, which a Recording holds.
-  const Contents& contents(Recording& /*recording*/) const { return contents_; }
+  const Contents& contents(Recording& recording) const;
   DatumRef read(Recording& recording, const View& view) const;
-  void write(Recording& recording, const View& view, DatumRef value);
+  // A layout that may well be the view's saves making one.
+  void write(Recording& recording, const View& view, DatumRef value, const std::shared_ptr<const Layout>& likely = nullptr);
 
   // All three replace the whole value; where it is shorter than the storage, zeros follow. The first two keep
   // the storage's sharding and refuse to put a lost value over a good one, and the first also narrows the
@@ -74,9 +75,10 @@ class Cell {
 
  private:
   friend class History;
+  friend class Watch;
   using MarkedView = std::pair<Hash, hlo::ShardingRef>;
 
-  const std::shared_ptr<CellLink>& link();
+  const std::shared_ptr<CellLink>& link() const;
   void keep_for_dry_run();
   void keep_in_history(Recording& recording);
   hlo::ShardingRef mark_of(const View& view) const;
@@ -91,7 +93,7 @@ class Cell {
   bool is_marked_ = false;
   std::vector<MarkedView> marked_views_;
   bool is_kept_ = false;            // Whether a dry run has the state to put back.
-  std::shared_ptr<CellLink> link_;  // Made on demand, for what may outlive the cell.
+  mutable std::shared_ptr<CellLink> link_;  // Made on demand, for what may outlive the cell.
 };
 
 }  // namespace lazuli::tape

@@ -128,19 +128,21 @@ class Calling : public Op {
 
 class Call final : public Calling {
  public:
-  explicit Call(const FunctionRef& function)
-      : Calling("call", {function.get()}, function->argument_types, function->result_types),
-        function_(function) {
+  Call(const FunctionRef& function, bool is_inline)
+      : Calling(is_inline ? "step" : "call", {function.get()}, function->argument_types, function->result_types),
+        function_(function), is_inline_(is_inline) {
     takes_host_operands = true;
     offloaded_results = offloaded_results_of(*function);
   }
 
  private:
   Values run(const Values& arguments, const Values& scalars) const override {
-    return call(*function_, arguments, pack_scalars(scalars));
+    const Value packed = pack_scalars(scalars);
+    return is_inline_ ? lower_inline(function_->graph, arguments, packed) : call(*function_, arguments, packed);
   }
 
   FunctionRef function_;
+  bool is_inline_;
 };
 
 class While final : public Calling {
@@ -249,12 +251,12 @@ class Scan final : public Calling {
 
 Function::Captured Function::capture(const Tape& tape, std::vector<TypedDatum> parameters,
                                      std::vector<TypedDatum> results, int64_t start, int64_t stop,
-                                     int64_t resume) {
+                                     int64_t resume, bool is_step) {
   auto function = std::make_shared<Function>();
   for (const TypedDatum& result : results) function->result_types.push_back(result.type);
   for (const Record& record : tape.records()) {
     if (record.position < start || record.position >= stop || !record.op->has_effect ||
-        !tape.is_symbolic(record))
+        tape.is_symbolic(record) == is_step)
       continue;
     if (!std::exchange(function->has_effect, true)) {
       parameters.insert(parameters.begin(), {tape.operands(record).back(), kToken});
@@ -281,8 +283,10 @@ Function::Captured Function::capture(const Tape& tape, std::vector<TypedDatum> p
 
 OpRef call_op(const FunctionRef& function, const Types& operands) {
   check_types("call", function->argument_types, operands);
-  return std::make_shared<const Call>(function);
+  return std::make_shared<const Call>(function, /*is_inline=*/false);
 }
+
+OpRef inline_op(const FunctionRef& function) { return std::make_shared<const Call>(function, /*is_inline=*/true); }
 
 OpRef while_op(const FunctionRef& condition, const FunctionRef& body, const Types& operands) {
   const Types& verdict = condition->result_types;

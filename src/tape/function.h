@@ -17,9 +17,9 @@ struct Function {
   };
 
   // Of the records between two positions: those that the results need, and those with an outside effect.
-  // Those from `resume` on only read the results.
+  // Those from `resume` on only read the results. Only a whole step has effects that are not symbolic.
   static Captured capture(const Tape& tape, std::vector<TypedDatum> parameters,
-                          std::vector<TypedDatum> results, int64_t start, int64_t stop, int64_t resume);
+                          std::vector<TypedDatum> results, int64_t start, int64_t stop, int64_t resume, bool is_step = false);
 
   // With an effect, the graph's first input and first output are the token, which these two leave out.
   Graph graph;
@@ -37,6 +37,9 @@ using FunctionRef = std::shared_ptr<const Function>;
 // Each op's scalars are those of its functions, in turn. A loop mixes the round's index into the seeds. All
 // three throw unless the operands, which have these types, fit.
 OpRef call_op(const FunctionRef& function, const std::vector<hlo::Type>& operands);
+
+// The same, with the function's operations among those of the caller.
+OpRef inline_op(const FunctionRef& function);
 
 // The operands are what the loop carries, then the rest of the condition's arguments, then of the body's.
 OpRef while_op(const FunctionRef& condition, const FunctionRef& body, const std::vector<hlo::Type>& operands);

@@ -6,6 +6,8 @@
 
 namespace lazuli::tape {
 
+class Watch;
+
 // Its holder has the device's lock, and must not call Python or wait.
 class Recording {
  public:
@@ -15,12 +17,15 @@ class Recording {
 
   Tape& tape() { return tape_; }
   History& history() { return history_; }
+  Watch* watch() { return watch_; }  // May be null.
 
   // The same value with this sharding.
   virtual DatumRef shard(TypedDatum value, const hlo::ShardingRef& sharding) = 0;
 
  protected:
   Recording(Tape& tape, History& history) : tape_(tape), history_(history) {}
+
+  Watch* watch_ = nullptr;
 
  private:
   Tape& tape_;

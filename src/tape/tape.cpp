@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/free_list.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "tape/trace.h"
@@ -61,7 +62,7 @@ std::span<const DatumRef> Tape::append(OpRef op, std::span<DatumRef> operands,
   std::ranges::move(operands, std::back_inserter(operands_));
   scalars_.insert(scalars_.end(), scalars.begin(), scalars.end());
   for (size_t i = 0; i < record.op->result_types.size(); ++i) {
-    Datum& result = *results_.emplace_back(std::make_shared<Datum>());
+    Datum& result = *results_.emplace_back(std::allocate_shared<Datum>(FromFreeList<Datum>()));
     result.is_symbolic = is_symbolic;
     result.loss = loss;
     if (manual != nullptr)
@@ -100,7 +101,7 @@ bool Tape::has_runnable() const {
 }
 
 Tape Tape::take_runnable() {
-  if (!may_have_symbolic_) return std::exchange(*this, {});
+  if (!may_have_symbolic_) return std::exchange(*this, with_as_much_room());
   Tape runnable, kept;
   for (Record& record : records_) move_to(is_symbolic(record) ? kept : runnable, record);
   *this = std::move(kept);
@@ -108,7 +109,7 @@ Tape Tape::take_runnable() {
 }
 
 Tape Tape::take(size_t first, size_t end) {
-  Tape taken;
+  Tape taken = end - first == records_.size() ? with_as_much_room() : Tape();
   for (Record& record : std::span(records_).subspan(first, end - first)) {
     if (record.op) move_to(taken, record);
   }
@@ -162,6 +163,15 @@ std::vector<size_t> Tape::find_cuts() const {
   const size_t length = std::min<size_t>(limit, 10080);
   for (size_t cut = length; cut < records_.size(); cut += length) cuts.push_back(cut);
   return cuts;
+}
+
+Tape Tape::with_as_much_room() const {
+  Tape other;
+  other.records_.reserve(records_.size());
+  other.operands_.reserve(operands_.size());
+  other.results_.reserve(results_.size());
+  other.scalars_.reserve(scalars_.size());
+  return other;
 }
 
 void Tape::move_to(Tape& other, Record& record) {

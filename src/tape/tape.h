@@ -85,6 +85,7 @@ class Tape {
   OriginRef origin;
 
  private:
+  Tape with_as_much_room() const;
   void move_to(Tape& other, Record& record);
   void drop(Record& record);
   std::vector<size_t> find_cuts() const;

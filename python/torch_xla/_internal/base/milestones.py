@@ -14,6 +14,7 @@ class Milestone(enum.Enum):
     FIRST_USE_OF_GPU = "the first use of the device, if it is a GPU"
     FIRST_MESH_OF_PROCESSES = "`use_spmd` in a job of several processes"
     FIRST_TRACE = "the first traced function"
+    FIRST_CAPTURE = "the first `capture`"
     FIRST_SHARDING = "the first `mark_sharding`"
     FIRST_FSDP_WRAPPER = "the first FSDP wrapper"
     FIRST_FSDP_SHARD = "the first FSDP wrapper on several ranks"

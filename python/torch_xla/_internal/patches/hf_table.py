@@ -6,6 +6,7 @@ from typing import Any
 from torch_xla._internal.base.milestones import Milestone
 from torch_xla._internal.patches import hf_accelerate, hf_meshes, hf_transformers, hub_kernels
 from torch_xla._internal.patches.kinds import Patch, Register, WrapIfImported
+from torch_xla._internal.steps import host_state
 
 
 def _of_accelerate(target: str, wrapper: Callable[..., Any], why: str) -> Patch:
@@ -30,6 +31,13 @@ PATCHES: tuple[Patch, ...] = (
         register=hub_kernels.accept_xla,
         why="Hugging Face's `kernels` raises for a device that is not on its list, which stops Transformers from "
         "training.",
+    ),
+    WrapIfImported(
+        targets=("transformers.utils.import_utils:is_cuda_stream_capturing",),
+        after="transformers.utils.import_utils",
+        wrapper=host_state.or_is_capturing,
+        why="Transformers then reads no mask's values in a step that is being captured, as in a CUDA graph.",
+        when=Milestone.FIRST_CAPTURE,
     ),
     _of_accelerate(
         "state:AcceleratorState.__init__",

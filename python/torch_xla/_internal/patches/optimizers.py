@@ -1,6 +1,5 @@
 """Lets `torch.optim` treat the device as it treats CUDA."""
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch_xla._internal.device.wrappers import is_dtensor
 
 # The state that optimizers read as Python numbers, unless they are fused or capturable.
 _HOST_STATE = ("step", "mu_product")
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def with_xla(list_devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
@@ -40,7 +38,7 @@ def _shards_if_alike(lists: list[list[Any]]) -> list[list[Any]]:
     The lists are the parameters, their gradients, and each kind of state.
     """
     params, grads, *state = lists
-    if params[0].device.type != "xla" or not any(map(is_dtensor, params)):
+    if not params[0].is_xla or _XLAC.are_plain_float32([params]) or not any(map(is_dtensor, params)):
         return lists
     layouts = list(map(_layout_of, params))
     if any(tensors and list(map(_layout_of, tensors)) != layouts for tensors in state):
@@ -86,15 +84,16 @@ def one_by_one_if_unlike(
 def _suits_fused_form(
     params: list[torch.Tensor], lists: Sequence[list[torch.Tensor]], options: dict[str, Any]
 ) -> bool:
-    if not _XLAC.has_cell(params[0]) or options.get("capturable") or options.get("differentiable"):
-        return False
-    if any(
-        isinstance(options[name], torch.Tensor) for name in ("lr", "beta1", "beta2", "weight_decay", "eps")
-    ):
-        return False
     *state, steps = lists
-    kinds = {(type(x) in _PLAIN_TENSORS, _XLAC.has_cell(x), x.dtype) for x in itertools.chain(params, *state)}
-    return kinds == {(True, True, torch.float32)} and all(step.is_cpu and step.dim() == 0 for step in steps)
+    if not _XLAC.are_plain_float32([params, *state]) or options.get("differentiable"):
+        return False
+    is_capturable = options.get("capturable")
+    numbers = ("beta1", "beta2", "weight_decay", "eps", *([] if is_capturable else ["lr"]))
+    if any(isinstance(options[name], torch.Tensor) for name in numbers):
+        return False
+    if is_capturable:
+        return _XLAC.are_plain_float32([steps])
+    return all(step.is_cpu and step.dim() == 0 for step in steps)
 
 
 def place_loaded_state(

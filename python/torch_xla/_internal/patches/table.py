@@ -34,7 +34,7 @@ from torch_xla._internal.patches import (
 )
 from torch_xla._internal.patches.kinds import OptIn, Patch, Register, Wrap, WrapIfImported
 from torch_xla._internal.replicas import sharded_parameters
-from torch_xla._internal.steps import unmarked_steps
+from torch_xla._internal.steps import host_state, unmarked_steps
 from torch_xla._internal.tracing import trace
 
 
@@ -336,6 +336,19 @@ PATCHES: tuple[Patch, ...] = (
         after="torch.nested._internal.sdpa",
         wrapper=jagged.attention,
         why="Off CUDA, attention over jagged tensors reads their lengths, and cannot be causal.",
+    ),
+    # Captured steps.
+    Wrap(
+        targets=("torch.nn:Module.train",),
+        wrapper=host_state.count_change_of_mode,
+        why="A captured step runs its code again after a module has changed its mode.",
+        when=Milestone.FIRST_CAPTURE,
+    ),
+    Wrap(
+        targets=("torch.optim.lr_scheduler:LRScheduler.step", "torch.optim.lr_scheduler:SequentialLR.step", "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts.step"),
+        wrapper=host_state.note_schedule,
+        why="A step that advances a scheduler is not captured, since the schedule would stop.",
+        when=Milestone.FIRST_CAPTURE,
     ),
     # Profiling.
     Wrap(

@@ -25,6 +25,10 @@ def add(closure: Callable[[], object], in_background: bool) -> None:
         _closures.waiting.append((closure, in_background))
 
 
+def count() -> int:
+    return len(_closures.waiting)
+
+
 @contextlib.contextmanager
 def ignored() -> Iterator[None]:
     """For steps that are not run. Closures that were added before wait for one that is."""

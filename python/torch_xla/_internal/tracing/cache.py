@@ -28,7 +28,7 @@ class TraceCache:
 
     def get(self, key: Hashable, tensors: Sequence[Tensor], trace: Callable[[], Traced]) -> Traced:
         """`key` stands for the arguments that are not in `tensors`."""
-        key = key, _signature(tensors), _modes()
+        key = key, _signature(tensors), current_modes()
         traced, closures = self._entries.pop(key, (None, None))
         if traced is None or closures != _closures_signature(traced):
             traced = trace()
@@ -45,7 +45,7 @@ class TraceCache:
 
     def call(self, function: Callable[[Any], Any], arguments: Any, key: Hashable = None) -> Any:
         """Returns `function(arguments)`, as one operator."""
-        setting = (key, len(arguments), _modes()) if type(arguments) is list and not _XLAC.is_spmd() else None
+        setting = (key, len(arguments), current_modes()) if type(arguments) is list and not _XLAC.is_spmd() else None
         if (latest := self._latest) and latest[0] == setting and latest[1].check(*arguments):
             return latest[2](arguments)[1]
         structure, tensors = Structure.split(arguments)
@@ -92,7 +92,7 @@ def _closures_signature(traced: Traced) -> Hashable:
     return _signature(closures) if all(map(is_on_device, closures)) else None
 
 
-def _modes() -> Hashable:
+def current_modes() -> Hashable:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

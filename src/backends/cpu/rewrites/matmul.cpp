@@ -72,7 +72,10 @@ Value Rewrites::matmul(Value x, Value y, Value bias) {
       kernels_.are_on() || kernels_.split_axis(x) != kNotSplit || kernels_.split_axis(y) != kNotSplit;
   if (const Value streamed = matmul_of_few_rows(kernels_, x, y, bias); streamed.defined()) return streamed;
   if (!may_call || !suits_kernel(x, y)) return {};
-  const DType dtype = kernels_.matmul_dtype(x.dtype());
+  // A call of ATen's bfloat16 kernel takes as long as so many multiplications in float32.
+  constexpr int64_t kFewestInBFloat16 = int64_t{1} << 23;
+  const DType native = kernels_.matmul_dtype(x.dtype());
+  const DType dtype = x.size(-2) * y.size(-2) * y.size(-1) >= kFewestInBFloat16 ? native : widened(native);
   Type type{dtype, x.dims()};
   type.dims.back() = y.size(-1);
   auto [operands, numbers] = as_they_lie({x, y}, dtype);
