@@ -13,7 +13,9 @@ namespace {
 
 using tape::DatumRef;
 
-int64_t next_key_of(const runtime::Device& device) { return state_of(default_generator(to_torch(device).index())); }
+int64_t next_key_of(const runtime::Device& device) {
+  return state_of(default_generator(to_torch(device).index()));
+}
 
 // Whether the cell is still there, and `use` holds of it.
 bool with_cell(tape::CellLink& link, const auto& use) {
@@ -26,24 +28,33 @@ bool is_alive(tape::CellLink& link) {
 }
 
 const char* fault_in(const tape::Tape& tape, const tape::Watch& watch) {
-  const auto is_manual = [](const DatumRef& datum) { return datum->sharding && datum->sharding->is_manual(); };
+  const auto is_manual = [](const DatumRef& datum) {
+    return datum->sharding && datum->sharding->is_manual();
+  };
   for (const auto& [link, address, before] : watch.touched) {
     if (before.datum && (before.datum->is_symbolic || before.datum->loss || is_manual(before.datum)))
       return "it uses a tensor that is being traced, is sharded manually, or has lost its value";
   }
-  const auto is_others = [&](const tape::Record& record) { return record.position >= watch.start && record.thread != process::thread_number(); };
-  return std::ranges::any_of(tape.records(), is_others) ? "another thread uses the device meanwhile" : watch.refusal;
+  const auto is_others = [&](const tape::Record& record) {
+    return record.position >= watch.start && record.thread != process::thread_number();
+  };
+  return std::ranges::any_of(tape.records(), is_others) ? "another thread uses the device meanwhile"
+                                                        : watch.refusal;
 }
 
 }  // namespace
 
 bool CapturedStep::Form::fits(const Contents& contents) const {
   if (!layout || !contents.datum) return !layout && !contents.datum;
-  return narrowed == contents.narrowed && (layout == contents.layout || layout->view().same_as(contents.layout->view()));
+  return narrowed == contents.narrowed &&
+         (layout == contents.layout || layout->view().same_as(contents.layout->view()));
 }
 
 CapturedStep::CapturedStep(const Tensors& arguments)
-    : device_(common_device(arguments)), argument_count_(arguments.size()), first_key_(next_key_of(device_)), watch_(std::make_unique<tape::Watch>()) {
+    : device_(common_device(arguments)),
+      argument_count_(arguments.size()),
+      first_key_(next_key_of(device_)),
+      watch_(std::make_unique<tape::Watch>()) {
   Recording recording(device_);
   if (recording.watch() != nullptr) {
     recording.watch()->refuse("another thread uses the device meanwhile");
@@ -65,7 +76,8 @@ void CapturedStep::abandon() {
 
 std::optional<std::string> CapturedStep::finish(const Tensors& results) {
   require(watch_ != nullptr, "this step has ended");
-  if (!results.empty() && &common_device(results) != &device_) watch_->refuse("it runs on another device than its arguments'");
+  if (!results.empty() && &common_device(results) != &device_)
+    watch_->refuse("it runs on another device than its arguments'");
   const int64_t last_key = next_key_of(device_);
   for (int64_t key = first_key_; key != last_key && key_count_ < kMaxKeys; key = key_after(key)) ++key_count_;
   Recording recording(device_);
@@ -75,10 +87,12 @@ std::optional<std::string> CapturedStep::finish(const Tensors& results) {
   if (const char* const fault = fault_in(recording.tape(), *watch)) return fault;
 
   const std::vector<tape::TypedDatum> values = find_writes(recording, *watch, results);
-  if (!std::ranges::all_of(values, [](const tape::TypedDatum& value) { return value.datum && !value.datum->loss; }))
+  if (!std::ranges::all_of(values,
+                           [](const tape::TypedDatum& value) { return value.datum && !value.datum->loss; }))
     return "it empties a tensor's storage, or loses its value";
   const int64_t end = tape::Tape::position();
-  const auto captured = tape::Function::capture(recording.tape(), {}, values, watch->start, end, end, /*is_step=*/true);
+  const auto captured =
+      tape::Function::capture(recording.tape(), {}, values, watch->start, end, end, /*is_step=*/true);
   if (captured.function->graph.outputs.empty()) return "it computes nothing on the device";
   function_ = Function::with_keys_from(first_key_, captured.function);
   op_ = inline_op(captured.function);
@@ -86,22 +100,27 @@ std::optional<std::string> CapturedStep::finish(const Tensors& results) {
 
   std::vector<int64_t> fixed = captured.function->scalars;
   for (size_t i = 0; i < function_.key_numbers.size(); ++i) {
-    if (const auto number = function_.key_numbers[i]) fixed[captured.function->seeds[i]] = static_cast<int64_t>(*number);
+    if (const auto number = function_.key_numbers[i])
+      fixed[captured.function->seeds[i]] = static_cast<int64_t>(*number);
   }
   numbers_ = watch->uploads.add(fixed).add(key_count_).finish();
 
   // This run becomes the op too, so that it has the program of the replays. Its own records are then dead.
   const auto& records = recording.tape().records();
-  const auto effect = std::ranges::find_if(records, [&](const tape::Record& each) { return each.position >= watch->start && each.op->has_effect; });
+  const auto effect = std::ranges::find_if(records, [&](const tape::Record& each) {
+    return each.position >= watch->start && each.op->has_effect;
+  });
   if (effect != records.end()) recording.effect_token() = recording.tape().operands(*effect).back();
   std::vector<Contents> made = record(recording, std::move(operands), captured.function->scalars);
   for (size_t i = 0; i < results.size(); ++i) {
-    if (const auto result = returned_[i].result) cell_of(results[i]).replace(recording, std::move(made[*result]));
+    if (const auto result = returned_[i].result)
+      cell_of(results[i]).replace(recording, std::move(made[*result]));
   }
   return std::nullopt;
 }
 
-std::vector<tape::TypedDatum> CapturedStep::find_writes(Recording& recording, const tape::Watch& watch, const Tensors& results) {
+std::vector<tape::TypedDatum> CapturedStep::find_writes(Recording& recording, const tape::Watch& watch,
+                                                        const Tensors& results) {
   std::vector<tape::TypedDatum> values;
   const auto add = [&](const Contents& contents, std::shared_ptr<tape::CellLink> link, bool is_new) {
     values.push_back({contents.datum, contents.datum ? contents.stored_type() : hlo::Type{}});
@@ -111,20 +130,23 @@ std::vector<tape::TypedDatum> CapturedStep::find_writes(Recording& recording, co
   for (const at::Tensor& result : results) {
     const Contents& contents = cell_of(result).contents(recording);
     of_results.insert(cell_of(result).address());
-    returned_.push_back({contents.datum ? std::optional(values.size()) : std::nullopt, static_cast<int64_t>(result.storage().nbytes()), tape::Layout::of(view_of(result))});
+    returned_.push_back({contents.datum ? std::optional(values.size()) : std::nullopt,
+                         static_cast<int64_t>(result.storage().nbytes()), tape::Layout::of(view_of(result))});
     if (contents.datum) add(contents, nullptr, true);
   }
   for (const tape::Watch::Touched& touched : watch.touched) {
     with_cell(*touched.link, [&](const tape::Cell& cell) {
       const Contents& now = cell.contents(recording);
-      if (now.datum != touched.before.datum && !of_results.contains(touched.address)) add(now, touched.link, !watch.is_older(touched));
+      if (now.datum != touched.before.datum && !of_results.contains(touched.address))
+        add(now, touched.link, !watch.is_older(touched));
       return true;
     });
   }
   return values;
 }
 
-std::vector<DatumRef> CapturedStep::find_reads(const tape::Watch& watch, const std::vector<tape::TypedDatum>& inputs) {
+std::vector<DatumRef> CapturedStep::find_reads(const tape::Watch& watch,
+                                               const std::vector<tape::TypedDatum>& inputs) {
   std::unordered_map<const tape::Datum*, size_t> positions;
   std::vector<DatumRef> operands;
   for (const tape::TypedDatum& input : inputs) {
@@ -138,14 +160,16 @@ std::vector<DatumRef> CapturedStep::find_reads(const tape::Watch& watch, const s
     // Each run has its own copies of the arguments.
     cells.add(reads_.size() < argument_count_ ? 0 : touched.address);
     const auto found = positions.find(touched.before.datum.get());
-    reads_.push_back({touched.link, Form(touched.before), found != positions.end() ? std::optional(found->second) : std::nullopt});
+    reads_.push_back({touched.link, Form(touched.before),
+                      found != positions.end() ? std::optional(found->second) : std::nullopt});
     if (found != positions.end()) constants_[found->second] = nullptr;
   }
   cells_ = cells.finish();
   return operands;
 }
 
-std::vector<CapturedStep::Contents> CapturedStep::record(Recording& recording, std::vector<DatumRef> operands, std::span<const int64_t> scalars) const {
+std::vector<CapturedStep::Contents> CapturedStep::record(Recording& recording, std::vector<DatumRef> operands,
+                                                         std::span<const int64_t> scalars) const {
   std::vector<DatumRef> results = recording.append(op_, std::move(operands), scalars);
   const auto outputs = std::span(function_.graph->graph.outputs).last(results.size());
   std::vector<Contents> returned;
@@ -166,12 +190,17 @@ std::vector<CapturedStep::Contents> CapturedStep::record(Recording& recording, s
 
 std::optional<std::string> CapturedStep::difference_from(const CapturedStep& earlier) const {
   require(op_ && earlier.op_, "a step has not been captured");
-  if (op_->fingerprint != earlier.op_->fingerprint) return "its operators or their shapes differ from call to call";
+  if (op_->fingerprint != earlier.op_->fingerprint)
+    return "its operators or their shapes differ from call to call";
   if (cells_ != earlier.cells_) return "it uses other tensors in each call; update its state in place";
   if (numbers_ != earlier.numbers_)
-    return "numbers from the host differ from call to call; an optimizer that counts steps needs capturable=True or fused=True";
-  const auto is_kept = [](const Written& written) { return written.link && written.is_new && is_alive(*written.link); };
-  if (std::ranges::any_of(earlier.writes_, is_kept)) return "something keeps a tensor from each call; return it instead";
+    return "numbers from the host differ from call to call; an optimizer that counts steps needs "
+           "capturable=True or fused=True";
+  const auto is_kept = [](const Written& written) {
+    return written.link && written.is_new && is_alive(*written.link);
+  };
+  if (std::ranges::any_of(earlier.writes_, is_kept))
+    return "something keeps a tensor from each call; return it instead";
   return std::nullopt;
 }
 
@@ -188,7 +217,9 @@ std::optional<std::vector<DatumRef>> CapturedStep::current_operands(Recording& r
     });
     if (!is_as_it_was) return std::nullopt;
   }
-  const auto is_gone = [](const Written& written) { return written.link && written.is_new && !is_alive(*written.link); };
+  const auto is_gone = [](const Written& written) {
+    return written.link && written.is_new && !is_alive(*written.link);
+  };
   return std::ranges::any_of(writes_, is_gone) ? std::nullopt : std::optional(std::move(operands));
 }
 
@@ -197,10 +228,12 @@ std::optional<Tensors> CapturedStep::replay() const {
   Recording recording(device_);
   auto operands = current_operands(recording);
   if (!operands) return std::nullopt;
-  std::vector<Contents> made = record(recording, *std::move(operands), function_.fresh_scalars(device_, key_count_));
+  std::vector<Contents> made =
+      record(recording, *std::move(operands), function_.fresh_scalars(device_, key_count_));
   Tensors tensors;
   for (const auto& [result, bytes, layout] : returned_) {
-    tensors.emplace_back(make_tensor(make_storage(device_, bytes), to_torch(layout.type.dtype), layout.type.dims, layout.strides));
+    tensors.emplace_back(make_tensor(make_storage(device_, bytes), to_torch(layout.type.dtype),
+                                     layout.type.dims, layout.strides));
     if (result) cell_of(tensors.back()).replace(recording, std::move(made[*result]));
   }
   return tensors;

@@ -30,7 +30,8 @@ class CapturedStep {
 
   // What a cell held, without the value.
   struct Form {
-    explicit Form(const Contents& contents) : layout(contents.datum ? contents.layout : nullptr), narrowed(contents.narrowed) {}
+    explicit Form(const Contents& contents)
+        : layout(contents.datum ? contents.layout : nullptr), narrowed(contents.narrowed) {}
 
     bool fits(const Contents& contents) const;
 
@@ -58,9 +59,12 @@ class CapturedStep {
     tape::Layout layout;
   };
 
-  std::vector<tape::TypedDatum> find_writes(Recording& recording, const tape::Watch& watch, const Tensors& results);
-  std::vector<tape::DatumRef> find_reads(const tape::Watch& watch, const std::vector<tape::TypedDatum>& inputs);
-  std::vector<Contents> record(Recording& recording, std::vector<tape::DatumRef> operands, std::span<const int64_t> scalars) const;
+  std::vector<tape::TypedDatum> find_writes(Recording& recording, const tape::Watch& watch,
+                                            const Tensors& results);
+  std::vector<tape::DatumRef> find_reads(const tape::Watch& watch,
+                                         const std::vector<tape::TypedDatum>& inputs);
+  std::vector<Contents> record(Recording& recording, std::vector<tape::DatumRef> operands,
+                               std::span<const int64_t> scalars) const;
   std::optional<std::vector<tape::DatumRef>> current_operands(Recording& recording) const;
 
   runtime::Device& device_;

@@ -116,12 +116,15 @@ Tensor to_copy(const Tensor& self, optional<c10::ScalarType> dtype, optional<c10
       layout.value_or(c10::kStrided) != c10::kStrided) {
     return at::native::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, format);
   }
-  const bool only_converts = target == self.device() && dtype.value_or(self.scalar_type()) != self.scalar_type() && !self.is_complex() &&
-                             self.is_contiguous() && self.numel() > 0 && !pin_memory.value_or(false) && !runtime::Runtime::get().is_spmd();
+  const bool only_converts = target == self.device() &&
+                             dtype.value_or(self.scalar_type()) != self.scalar_type() && !self.is_complex() &&
+                             self.is_contiguous() && self.numel() > 0 && !pin_memory.value_or(false) &&
+                             !runtime::Runtime::get().is_spmd();
   // Autocast does this to most operands of most matmuls.
   if (only_converts) {
     static const OwnOperator assign("lazuli::assign_");
-    Tensor result(make_tensor(make_storage(cell_of(self).device(), self.numel() * byte_width(to_hlo(*dtype))), *dtype, self.sizes(), self.strides()));
+    Tensor result(make_tensor(make_storage(cell_of(self).device(), self.numel() * byte_width(to_hlo(*dtype))),
+                              *dtype, self.sizes(), self.strides()));
     assign(result, self);
     return result;
   }

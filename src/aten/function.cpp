@@ -10,7 +10,8 @@ namespace lazuli::aten {
 Function Function::with_keys_from(int64_t key, tape::FunctionRef graph) {
   std::unordered_map<int64_t, std::optional<size_t>> number_of;
   for (const size_t seed : graph->seeds) number_of[graph->scalars[seed]];
-  for (size_t number = 0, missing = number_of.size(); missing > 0 && number < kMaxKeys; ++number, key = key_after(key)) {
+  for (size_t number = 0, missing = number_of.size(); missing > 0 && number < kMaxKeys;
+       ++number, key = key_after(key)) {
     const auto found = number_of.find(key);
     if (found == number_of.end()) continue;
     found->second = number;

@@ -1,5 +1,5 @@
-// PyTorch's `linear` adds the bias to an xla tensor of three or more dimensions apart from the matmul. On every other
-// device the two are one `addmm`, which rounds once and passes over the result once.
+// PyTorch's `linear` adds the bias to an xla tensor of three or more dimensions apart from the matmul. On
+// every other device the two are one `addmm`, which rounds once and passes over the result once.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
@@ -14,9 +14,9 @@ namespace {
 using at::Tensor;
 
 Tensor linear(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias) {
-  const bool joins = bias && bias->defined() && has_cell(x) && has_cell(weight) && has_cell(*bias) && !x.is_nested() && x.dim() > 2 &&
-                     x.numel() > 0 && weight.dim() == 2 && bias->sizes() == weight.sizes().slice(0, 1) &&
-                     bias->scalar_type() == x.scalar_type();
+  const bool joins = bias && bias->defined() && has_cell(x) && has_cell(weight) && has_cell(*bias) &&
+                     !x.is_nested() && x.dim() > 2 && x.numel() > 0 && weight.dim() == 2 &&
+                     bias->sizes() == weight.sizes().slice(0, 1) && bias->scalar_type() == x.scalar_type();
   if (!joins) return at::native::linear(x, weight, bias);
   c10::DimVector sizes(x.sizes());
   sizes.back() = weight.size(0);

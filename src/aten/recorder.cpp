@@ -188,7 +188,8 @@ std::shared_ptr<const Plan> shared_plan_for(const Operator& op, Arguments argume
 
 // A thread finds most plans among its own latest, without the lock.
 std::shared_ptr<const Plan> plan_for(const Operator& op, Arguments arguments, const Signature& signature) {
-  thread_local std::vector<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>> latest(kPlansOfEachThread);
+  thread_local std::vector<std::pair<std::vector<int64_t>, std::shared_ptr<const Plan>>> latest(
+      kPlansOfEachThread);
   const std::span<const int64_t> words = signature.words();
   auto& entry = latest[signature.slot()];
   if (!std::ranges::equal(entry.first, words))

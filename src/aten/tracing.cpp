@@ -62,7 +62,9 @@ std::pair<Function, Tensors> capture(const Tensors& parameters, const Tensors& r
   auto captured = tape::Function::capture(recording.tape(), given, wanted, start, stop, resume);
   for (tape::TypedDatum& other : captured.others)
     others.push_back(tensor_of(device, recording, std::move(other)));
-  return {first_keys.empty() ? Function{captured.function} : Function::with_keys_from(first_keys.back(), captured.function), others};
+  return {first_keys.empty() ? Function{captured.function}
+                             : Function::with_keys_from(first_keys.back(), captured.function),
+          others};
 }
 
 Tensors call(const Function& function, const Tensors& arguments) {

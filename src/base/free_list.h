@@ -1,5 +1,5 @@
-// Memory for the small objects that each recorded operator makes. They are freed by the thousand at a flush, which
-// overflows the C library's quick lists.
+// Memory for the small objects that each recorded operator makes. They are freed by the thousand at a flush,
+// which overflows the C library's quick lists.
 #pragma once
 
 #include <cstddef>

@@ -89,9 +89,11 @@ void bind_tensors(py::module_& module) {
   module.def("is_varying", is_varying);
   module.def("are_plain_float32", [](const std::vector<py::list>& lists) {
     const auto is_plain = [](py::handle each) {
-      return THPVariable_CheckExact(each.ptr()) && aten::has_cell(THPVariable_Unpack(each.ptr())) && THPVariable_Unpack(each.ptr()).scalar_type() == c10::kFloat;
+      return THPVariable_CheckExact(each.ptr()) && aten::has_cell(THPVariable_Unpack(each.ptr())) &&
+             THPVariable_Unpack(each.ptr()).scalar_type() == c10::kFloat;
     };
-    return std::ranges::all_of(lists, [&](const py::list& list) { return std::all_of(list.begin(), list.end(), is_plain); });
+    return std::ranges::all_of(
+        lists, [&](const py::list& list) { return std::all_of(list.begin(), list.end(), is_plain); });
   });
   module.def("has_cell", [](const at::Tensor& tensor) { return aten::has_cell(tensor); });
   module.def("resize_storage", [](py::handle storage, int64_t bytes) {

@@ -142,8 +142,8 @@ class Rewrites {
     return {};
   }
 
-  // For each channel, or for each sample and channel: the mean and the variance; and the sums of grad, and of grad
-  // times the standardized x.
+  // For each channel, or for each sample and channel: the mean and the variance; and the sums of grad, and of
+  // grad times the standardized x.
   virtual Values channel_moments(Value /*x*/, bool /*for_each_sample*/) { return {}; }
   virtual Values channel_gradients(Value /*grad*/, Value /*x*/, Value /*mean*/, Value /*rstd*/) { return {}; }
 

@@ -108,9 +108,11 @@ Value pack_scalars(const Values& scalars) {
   int64_t next = first.op == "stablehlo.slice" ? first.axes[0] : 0;
   const auto follows = [&](Value entry) {
     const Node& node = entry.node();
-    return node.op == "stablehlo.slice" && node.operands[0].same_as(first.operands[0]) && node.axes[0] == std::exchange(next, next + width);
+    return node.op == "stablehlo.slice" && node.operands[0].same_as(first.operands[0]) &&
+           node.axes[0] == std::exchange(next, next + width);
   };
-  return std::ranges::all_of(entries, follows) ? slice_axis(first.operands[0], 0, first.axes[0], next) : concatenate(entries, 0);
+  return std::ranges::all_of(entries, follows) ? slice_axis(first.operands[0], 0, first.axes[0], next)
+                                               : concatenate(entries, 0);
 }
 
 Value change_scalars(Value packed, std::span<const size_t> positions,

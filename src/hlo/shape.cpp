@@ -144,7 +144,8 @@ Value slice(Value x, const Dims& starts, const Dims& limits, const Dims& steps) 
   }
   if (dims == x.dims()) return x;
   if (hides_channels_last(x)) {
-    return from_channels_last(slice(to_channels_last(x), entries_to_channels_last(starts), entries_to_channels_last(limits), entries_to_channels_last(steps)));
+    return from_channels_last(slice(to_channels_last(x), entries_to_channels_last(starts),
+                                    entries_to_channels_last(limits), entries_to_channels_last(steps)));
   }
   return emit_described(
       "stablehlo.slice", {x}, {x.dtype(), std::move(dims)},

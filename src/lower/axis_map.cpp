@@ -33,7 +33,8 @@ AxisMap AxisMap::transposed() const {
 Value AxisMap::apply(Value x, int64_t axis) const {
   require(x.size(axis) == inputs_, "expected size {} at dimension {}, but got the shape {}", inputs_, axis,
           x.dims());
-  if (hides_channels_last(x)) return from_channels_last(apply(to_channels_last(x), axes_to_channels_last({axis}, x.rank())[0]));
+  if (hides_channels_last(x))
+    return from_channels_last(apply(to_channels_last(x), axes_to_channels_last({axis}, x.rank())[0]));
   const int64_t outputs = std::ssize(rows_);
   const Dims dims = resized(x.dims(), axis, outputs);
   size_t width = 0;

@@ -134,7 +134,9 @@ Values native_layer_norm_backward(Value grad, Value x, const Dims& normalized, V
 LOWER(native_layer_norm_backward, Strides::kContiguous);
 
 // Those that a statistic of each channel is taken over.
-Dims axes_beside_channels(Value x, bool for_each_sample) { return other_axes(x.rank(), for_each_sample ? Dims{0, 1} : Dims{1}); }
+Dims axes_beside_channels(Value x, bool for_each_sample) {
+  return other_axes(x.rank(), for_each_sample ? Dims{0, 1} : Dims{1});
+}
 
 Moments channel_moments(Value x, bool for_each_sample = false) {
   const Values own = rewrites().channel_moments(x, for_each_sample);
@@ -208,10 +210,11 @@ Values batch_norm_with_update(Value x, Value weight, Value bias, Value& running_
 }
 LOWER_AS("_batch_norm_with_update", batch_norm_with_update, Strides::kAnyInputFormat);
 
-// Group normalisation goes by the statistics of each sample's channels, which it then combines. So it never reshapes
-// the image, whose channels may lie last.
+// Group normalisation goes by the statistics of each sample's channels, which it then combines. So it never
+// reshapes the image, whose channels may lie last.
 struct Groups {
-  Groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t count) : batch(batch), channels(channels), positions(positions), count(count) {
+  Groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t count)
+      : batch(batch), channels(channels), positions(positions), count(count) {
     require(count > 0 && channels % count == 0,
             "Expected number of channels in input to be divisible by "
             "num_groups, but got input of shape {} and num_groups={}",
@@ -225,7 +228,9 @@ struct Groups {
 
   // Between [batch, channel] and [batch, group].
   Value mean_of(Value x) const { return mean_over(reshape(x, {batch, count, channels / count}), {2}); }
-  Value for_channels(Value x) const { return reshape(unreduce(x, {batch, count, channels / count}, {2}), {batch, channels}); }
+  Value for_channels(Value x) const {
+    return reshape(unreduce(x, {batch, count, channels / count}, {2}), {batch, channels});
+  }
 
   int64_t batch, channels, positions, count;
 };
@@ -238,23 +243,30 @@ Values native_group_norm(Value x, Value weight, Value bias, int64_t batch, int64
   const Moments own = channel_moments(image, /*for_each_sample=*/true);
   const Value mean = groups.mean_of(own.mean), apart = own.mean - groups.for_channels(mean);
   const Value rstd = rsqrt(groups.mean_of(own.variance + apart * apart) + eps);
-  const Value standard = standardized(image, groups.for_channels(mean), groups.for_channels(rstd), range(2, image.rank()));
+  const Value standard =
+      standardized(image, groups.for_channels(mean), groups.for_channels(rstd), range(2, image.rank()));
   const Value y = affine(standard, weight, bias, other_axes(image.rank(), {1}));
   return {reshape(convert(y, x.dtype()), x.dims()), convert(mean, saved), convert(rstd, saved)};
 }
 LOWER(native_group_norm, Strides::kAnyInputFormat);
 
-Values native_group_norm_backward(Value grad, Value x, Value group_mean, Value group_rstd, Value weight, int64_t batch,
-                                  int64_t channels, int64_t positions, int64_t count, const Dims& wanted) {
+Values native_group_norm_backward(Value grad, Value x, Value group_mean, Value group_rstd, Value weight,
+                                  int64_t batch, int64_t channels, int64_t positions, int64_t count,
+                                  const Dims& wanted) {
   const Groups groups(x, batch, channels, positions, count);
-  const Value image = groups.image(x), mean = groups.for_channels(widen(group_mean)), rstd = groups.for_channels(widen(group_rstd));
+  const Value image = groups.image(x), mean = groups.for_channels(widen(group_mean)),
+              rstd = groups.for_channels(widen(group_rstd));
   const Dims axes = range(2, image.rank());
   grad = reshape(widen(grad), image.dims());
   const Values sums = channel_gradients(grad, image, mean, rstd);
-  const auto over_group = [&](Value sum) { return groups.for_channels(groups.mean_of(affine(sum, weight, {}, {0}))); };
-  const Value x_grad = standardized_backward(affine(grad, weight, {}, other_axes(image.rank(), {1})), standardized(image, mean, rstd, axes),
-                                             over_group(sums[0]), over_group(sums[1]), rstd, axes);
-  return gradients({reshape(x_grad, x.dims()), reduce_sum(sums[1], {0}), reduce_sum(sums[0], {0})}, wanted, x.dtype(), group_mean.dtype());
+  const auto over_group = [&](Value sum) {
+    return groups.for_channels(groups.mean_of(affine(sum, weight, {}, {0})));
+  };
+  const Value x_grad = standardized_backward(affine(grad, weight, {}, other_axes(image.rank(), {1})),
+                                             standardized(image, mean, rstd, axes), over_group(sums[0]),
+                                             over_group(sums[1]), rstd, axes);
+  return gradients({reshape(x_grad, x.dims()), reduce_sum(sums[1], {0}), reduce_sum(sums[0], {0})}, wanted,
+                   x.dtype(), group_mean.dtype());
 }
 LOWER(native_group_norm_backward, Strides::kAnyInputFormat);
 

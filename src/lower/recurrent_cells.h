@@ -41,7 +41,8 @@ struct RecurrentCell {
   };
 
   // `x` and `h` are the gates' shares from the input and from the state.
-  static Step forward(RecurrentKind kind, const Arrays& x, const Arrays& h, const Array& state, const Array& cell) {
+  static Step forward(RecurrentKind kind, const Arrays& x, const Arrays& h, const Array& state,
+                      const Array& cell) {
     if (kind.name == RecurrentKind::kLstm) {
       const Array in = Math::sigmoid(x[0] + h[0]), keep = Math::sigmoid(x[1] + h[1]);
       const Array fresh = Math::tanh(x[2] + h[2]), out = Math::sigmoid(x[3] + h[3]);
@@ -57,23 +58,28 @@ struct RecurrentCell {
     return {next, cell, {next}};
   }
 
-  static Gradients backward(RecurrentKind kind, const Arrays& saved, const Array& of_state, const Array& of_cell) {
+  static Gradients backward(RecurrentKind kind, const Arrays& saved, const Array& of_state,
+                            const Array& of_cell) {
     const auto through_sigmoid = [](const Array& grad, const Array& y) { return grad * ((1 - y) * y); };
     const auto through_tanh = [](const Array& grad, const Array& y) { return grad * (1 - y * y); };
     if (kind.name == RecurrentKind::kLstm) {
-      const Array &in = saved[0], &keep = saved[1], &fresh = saved[2], &out = saved[3], &cell = saved[4], &squashed = saved[5];
+      const Array &in = saved[0], &keep = saved[1], &fresh = saved[2], &out = saved[3], &cell = saved[4],
+                  &squashed = saved[5];
       const Array of_next = of_cell + through_tanh(of_state * out, squashed);
       const Arrays of_gates{through_sigmoid(of_next * fresh, in), through_sigmoid(of_next * cell, keep),
                             through_tanh(of_next * in, fresh), through_sigmoid(of_state * squashed, out)};
       return {of_gates, of_gates, {}, of_next * keep};
     }
     if (kind.name == RecurrentKind::kGru) {
-      const Array &reset = saved[0], &keep = saved[1], &fresh = saved[2], &from_state = saved[3], &state = saved[4];
+      const Array &reset = saved[0], &keep = saved[1], &fresh = saved[2], &from_state = saved[3],
+                  &state = saved[4];
       const Array of_fresh = through_tanh(of_state * (1 - keep), fresh);
-      const Array of_reset = through_sigmoid(of_fresh * from_state, reset), of_keep = through_sigmoid(of_state * (state - fresh), keep);
+      const Array of_reset = through_sigmoid(of_fresh * from_state, reset),
+                  of_keep = through_sigmoid(of_state * (state - fresh), keep);
       return {{of_reset, of_keep, of_fresh}, {of_reset, of_keep, of_fresh * reset}, of_state * keep, of_cell};
     }
-    const Array of_gate = kind.name == RecurrentKind::kTanh ? through_tanh(of_state, saved[0]) : Math::through_relu(of_state, saved[0]);
+    const Array of_gate = kind.name == RecurrentKind::kTanh ? through_tanh(of_state, saved[0])
+                                                            : Math::through_relu(of_state, saved[0]);
     return {{of_gate}, {of_gate}, {}, of_cell};
   }
 };

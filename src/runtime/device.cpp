@@ -157,7 +157,8 @@ void Device::spread_over(Fleet fleet, Lockstep* lockstep) {
 
 tape::DatumRef Device::upload(std::span<const std::byte> data, const hlo::Type& type) {
   auto held = lock();
-  if (watch_ != nullptr) watch_->uploads.add(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
+  if (watch_ != nullptr)
+    watch_->uploads.add(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
   const bool is_too_much = uploaded_bytes_ > kMaxUploadedBytes;
   const bool waits =
       queue_.fleet().size > 1 || (std::ssize(data) <= kMostBytesHeld && queue_.expects_to_pad(type));

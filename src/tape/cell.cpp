@@ -112,13 +112,16 @@ DatumRef Cell::read_unmarked(Recording& recording, const View& view) const {
   return tape.append(Access::get(Access::Kind::kZeros, nullptr, view), {})[0];
 }
 
-void Cell::write(Recording& recording, const View& view, DatumRef value, const std::shared_ptr<const Layout>& likely) {
+void Cell::write(Recording& recording, const View& view, DatumRef value,
+                 const std::shared_ptr<const Layout>& likely) {
   if (view.numel() == 0) return;
   check_writable();
   if (contents_.datum && view.same_as(contents_.layout->view())) {
     assign(recording, {std::move(value), contents_.layout});
   } else if (is_covered_by(view)) {
-    auto layout = likely && view.same_as(likely->view()) && std::ranges::equal(view.strides, likely->strides) ? likely : std::make_shared<const Layout>(Layout::of(view));
+    auto layout = likely && view.same_as(likely->view()) && std::ranges::equal(view.strides, likely->strides)
+                      ? likely
+                      : std::make_shared<const Layout>(Layout::of(view));
     // Reading through the view applies its conjugation or negation, which is also what writing must do.
     value = record_read(recording.tape(), std::move(value), *layout, view);
     assign(recording, {std::move(value), std::move(layout)});

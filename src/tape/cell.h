@@ -47,7 +47,8 @@ class Cell {
   const Contents& contents(Recording& recording) const;
   DatumRef read(Recording& recording, const View& view) const;
   // A layout that may well be the view's saves making one.
-  void write(Recording& recording, const View& view, DatumRef value, const std::shared_ptr<const Layout>& likely = nullptr);
+  void write(Recording& recording, const View& view, DatumRef value,
+             const std::shared_ptr<const Layout>& likely = nullptr);
 
   // All three replace the whole value; where it is shorter than the storage, zeros follow. The first two keep
   // the storage's sharding and refuse to put a lost value over a good one, and the first also narrows the
@@ -92,7 +93,7 @@ class Cell {
   Contents contents_;
   bool is_marked_ = false;
   std::vector<MarkedView> marked_views_;
-  bool is_kept_ = false;            // Whether a dry run has the state to put back.
+  bool is_kept_ = false;                    // Whether a dry run has the state to put back.
   mutable std::shared_ptr<CellLink> link_;  // Made on demand, for what may outlive the cell.
 };
 

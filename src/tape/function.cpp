@@ -129,8 +129,10 @@ class Calling : public Op {
 class Call final : public Calling {
  public:
   Call(const FunctionRef& function, bool is_inline)
-      : Calling(is_inline ? "step" : "call", {function.get()}, function->argument_types, function->result_types),
-        function_(function), is_inline_(is_inline) {
+      : Calling(is_inline ? "step" : "call", {function.get()}, function->argument_types,
+                function->result_types),
+        function_(function),
+        is_inline_(is_inline) {
     takes_host_operands = true;
     offloaded_results = offloaded_results_of(*function);
   }
@@ -138,7 +140,8 @@ class Call final : public Calling {
  private:
   Values run(const Values& arguments, const Values& scalars) const override {
     const Value packed = pack_scalars(scalars);
-    return is_inline_ ? lower_inline(function_->graph, arguments, packed) : call(*function_, arguments, packed);
+    return is_inline_ ? lower_inline(function_->graph, arguments, packed)
+                      : call(*function_, arguments, packed);
   }
 
   FunctionRef function_;
@@ -286,7 +289,9 @@ OpRef call_op(const FunctionRef& function, const Types& operands) {
   return std::make_shared<const Call>(function, /*is_inline=*/false);
 }
 
-OpRef inline_op(const FunctionRef& function) { return std::make_shared<const Call>(function, /*is_inline=*/true); }
+OpRef inline_op(const FunctionRef& function) {
+  return std::make_shared<const Call>(function, /*is_inline=*/true);
+}
 
 OpRef while_op(const FunctionRef& condition, const FunctionRef& body, const Types& operands) {
   const Types& verdict = condition->result_types;

@@ -19,7 +19,8 @@ struct Function {
   // Of the records between two positions: those that the results need, and those with an outside effect.
   // Those from `resume` on only read the results. Only a whole step has effects that are not symbolic.
   static Captured capture(const Tape& tape, std::vector<TypedDatum> parameters,
-                          std::vector<TypedDatum> results, int64_t start, int64_t stop, int64_t resume, bool is_step = false);
+                          std::vector<TypedDatum> results, int64_t start, int64_t stop, int64_t resume,
+                          bool is_step = false);
 
   // With an effect, the graph's first input and first output are the token, which these two leave out.
   Graph graph;

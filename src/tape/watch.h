@@ -1,5 +1,5 @@
-// Notes what a step does to a device's cells, so that it can be done again without the step's code. The device's lock
-// guards it.
+// Notes what a step does to a device's cells, so that it can be done again without the step's code. The
+// device's lock guards it.
 #pragma once
 
 #include <unordered_set>
@@ -19,7 +19,8 @@ class Watch {
 
   static void note(Recording& recording, const Cell& cell) {
     if (Watch* const watch = recording.watch()) [[unlikely]] {
-      if (watch->seen_.insert(cell.address()).second) watch->touched.push_back({cell.link(), cell.address(), cell.contents_});
+      if (watch->seen_.insert(cell.address()).second)
+        watch->touched.push_back({cell.link(), cell.address(), cell.contents_});
     }
   }
 

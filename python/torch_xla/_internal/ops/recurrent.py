@@ -31,7 +31,9 @@ def _run(kind: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: 
     sequence = input.transpose(0, 1) if batch_first and input.dim() == 3 else input
     if not _suits_loop(kind, sequence, firsts, params, layers * directions, each):
         composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        results: tuple[Tensor, ...] = getattr(torch.ops.aten, kind).input._op_dk(composite, input, hx, params, *options)
+        results: tuple[Tensor, ...] = getattr(torch.ops.aten, kind).input._op_dk(
+            composite, input, hx, params, *options
+        )
         return results
     states, cells = [], []
     for layer in range(layers):
@@ -44,7 +46,9 @@ def _run(kind: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: 
             from_input = F.linear(sequence.flip(0) if is_reversed else sequence, weights[0], weights[2])  # type: ignore[arg-type]
             # Autocast has chosen that dtype.
             weight, bias = (x if x is None else x.to(from_input.dtype) for x in (weights[1], weights[3]))
-            output, cell = _Recurrence.apply(kind, from_input, firsts[0][index], firsts[-1][index], weight, bias)
+            output, cell = _Recurrence.apply(
+                kind, from_input, firsts[0][index], firsts[-1][index], weight, bias
+            )
             outputs.append(output.flip(0) if is_reversed else output)
             states.append(output[-1])
             cells.append(cell)
@@ -53,16 +57,31 @@ def _run(kind: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: 
     return sequence.transpose(0, 1) if batch_first else sequence, *lasts
 
 
-def _suits_loop(kind: str, sequence: Tensor, firsts: Sequence[Tensor], params: Sequence[Tensor], count: int, each: int) -> bool:
+def _suits_loop(
+    kind: str, sequence: Tensor, firsts: Sequence[Tensor], params: Sequence[Tensor], count: int, each: int
+) -> bool:
     """What is wrong is left to PyTorch's checks."""
     tensors = sequence, *firsts, *params
-    if not all(map(_XLAC.has_cell, tensors)) or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if (
+        not all(map(_XLAC.has_cell, tensors))
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
         return False
-    if sequence.dim() != 3 or len(sequence) < _SHORTEST_LOOP or len(params) != count * each or len(firsts) != 1 + (kind == "lstm"):
+    if (
+        sequence.dim() != 3
+        or len(sequence) < _SHORTEST_LOOP
+        or len(params) != count * each
+        or len(firsts) != 1 + (kind == "lstm")
+    ):
         return False
     shape = count, sequence.size(1), params[1].size(-1)
     dtypes = {x.dtype for x in (firsts if torch.is_autocast_enabled("xla") else tensors)}
-    return all(x.shape == shape for x in firsts) and len(dtypes) == 1 and all(x.is_floating_point() and x.numel() for x in tensors)
+    return (
+        all(x.shape == shape for x in firsts)
+        and len(dtypes) == 1
+        and all(x.is_floating_point() and x.numel() for x in tensors)
+    )
 
 
 class _Recurrence(torch.autograd.Function):
@@ -80,7 +99,9 @@ class _Recurrence(torch.autograd.Function):
             if torch.is_grad_enabled():
                 return None, *_differentiable_gradients(ctx.kind, operands, of_states, of_cell)
             _, first, _, weight, bias = operands
-            of_input, of_gates, *of_firsts = torch.ops.lazuli.recurrence_backward(ctx.kind, of_states, of_cell, saved, weight)
+            of_input, of_gates, *of_firsts = torch.ops.lazuli.recurrence_backward(
+                ctx.kind, of_states, of_cell, saved, weight
+            )
             before = torch.cat([first[None], states[:-1]]).to(weight.dtype)
             of_weight = of_gates.flatten(0, 1).T @ before.flatten(0, 1)
             return None, of_input, *of_firsts, of_weight, None if bias is None else of_gates.sum((0, 1))

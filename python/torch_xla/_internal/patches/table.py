@@ -345,7 +345,11 @@ PATCHES: tuple[Patch, ...] = (
         when=Milestone.FIRST_CAPTURE,
     ),
     Wrap(
-        targets=("torch.optim.lr_scheduler:LRScheduler.step", "torch.optim.lr_scheduler:SequentialLR.step", "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts.step"),
+        targets=(
+            "torch.optim.lr_scheduler:LRScheduler.step",
+            "torch.optim.lr_scheduler:SequentialLR.step",
+            "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts.step",
+        ),
         wrapper=host_state.note_schedule,
         why="A step that advances a scheduler is not captured, since the schedule would stop.",
         when=Milestone.FIRST_CAPTURE,

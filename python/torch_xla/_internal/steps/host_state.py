@@ -57,7 +57,10 @@ class HostState:
     def watching(self) -> Iterator[None]:
         _Rates.send_all()
         generators, closures = _generator_states(), step_closures.count()
-        hooks = register_optimizer_step_pre_hook(self._before_step), register_optimizer_step_post_hook(self._after_step)
+        hooks = (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        )
         _watched.state = self
         try:
             yield
@@ -76,7 +79,8 @@ class HostState:
 
     def holds(self) -> bool:
         return self._modes == _changes_of_mode and all(
-            optimizer.state is state and _settings_of(optimizer) == settings for optimizer, (state, settings) in self._optimizers.items()
+            optimizer.state is state and _settings_of(optimizer) == settings
+            for optimizer, (state, settings) in self._optimizers.items()
         )
 
     def send_rates(self) -> None:
@@ -94,12 +98,18 @@ class HostState:
 
 
 def _generator_states() -> Hashable:
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), torch.get_rng_state().numpy().tobytes()
+    return (
+        random.getstate(),
+        pickle.dumps(np.random.get_state(legacy=False)),
+        torch.get_rng_state().numpy().tobytes(),
+    )
 
 
 def _takes_rate_on_device(group: dict[str, Any]) -> bool:
     is_able = group.get("capturable") or group.get("fused")
-    return bool(is_able and isinstance(group.get("lr"), float) and group["params"] and group["params"][0].is_xla)
+    return bool(
+        is_able and isinstance(group.get("lr"), float) and group["params"] and group["params"][0].is_xla
+    )
 
 
 def _settings_of(optimizer: Optimizer) -> list[Any]:
@@ -140,7 +150,10 @@ class _Rates:
             number, tensor = self._sent.get(i, (None, None))
             if _takes_rate_on_device(group) and number != group["lr"]:
                 fresh = torch.tensor(group["lr"], dtype=torch.float32, device="cpu")
-                self._sent[i] = group["lr"], fresh.to(group["params"][0].device) if tensor is None else tensor.copy_(fresh)
+                self._sent[i] = (
+                    group["lr"],
+                    fresh.to(group["params"][0].device) if tensor is None else tensor.copy_(fresh),
+                )
 
     def put_in(self, optimizer: Optimizer) -> None:
         self.send(optimizer)

@@ -45,7 +45,11 @@ class TraceCache:
 
     def call(self, function: Callable[[Any], Any], arguments: Any, key: Hashable = None) -> Any:
         """Returns `function(arguments)`, as one operator."""
-        setting = (key, len(arguments), current_modes()) if type(arguments) is list and not _XLAC.is_spmd() else None
+        setting = (
+            (key, len(arguments), current_modes())
+            if type(arguments) is list and not _XLAC.is_spmd()
+            else None
+        )
         if (latest := self._latest) and latest[0] == setting and latest[1].check(*arguments):
             return latest[2](arguments)[1]
         structure, tensors = Structure.split(arguments)

@@ -63,7 +63,10 @@ class Captured:
         returned = self._in_step(lambda: self._run(structure, tensors, copies, attempts))
         attempts.since_replay += 1
         if attempts.since_replay == _RUNS_BEFORE_WARNING:
-            warnings.warn(f"{self._name} is not captured, and runs its code at each call, because {attempts.obstacle}", stacklevel=3)
+            warnings.warn(
+                f"{self._name} is not captured, and runs its code at each call, because {attempts.obstacle}",
+                stacklevel=3,
+            )
         return returned
 
     def _attempts_for(self, structure: Structure, tensors: list[Tensor]) -> _Attempts | None:
@@ -76,7 +79,9 @@ class Captured:
                     f"lists and dicts, but one is {_described(constant)}; move it, or let the function close over it"
                 )
         if any(tensor.requires_grad for tensor in tensors):
-            raise ValueError(f"an argument of {self._name} requires a gradient; let the function close over it")
+            raise ValueError(
+                f"an argument of {self._name} requires a gradient; let the function close over it"
+            )
         key = structure.key, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors), current_modes()
         if key not in self._attempts and len(self._attempts) < _MOST_SIGNATURES:
             self._attempts[key] = _Attempts()
@@ -92,7 +97,9 @@ class Captured:
 
         def replay() -> list[Tensor] | None:
             if (results := run.step.replay()) is None:
-                attempts.obstacle = "tensors that it uses are freed or replaced between its calls; call zero_grad inside it"
+                attempts.obstacle = (
+                    "tensors that it uses are freed or replaced between its calls; call zero_grad inside it"
+                )
             else:
                 _write_back(run.written, run.arguments, tensors)
             return results
@@ -100,7 +107,9 @@ class Captured:
         results: list[Tensor] | None = self._in_step(replay)
         return results
 
-    def _run(self, structure: Structure, tensors: list[Tensor], copies: list[Tensor], attempts: _Attempts) -> Any:
+    def _run(
+        self, structure: Structure, tensors: list[Tensor], copies: list[Tensor], attempts: _Attempts
+    ) -> Any:
         earlier, attempts.latest = attempts.latest, None
         host, values = HostState(), _XLAC._get_tensors_handle(copies)
         args, kwargs = structure.fill(copies)
@@ -111,7 +120,11 @@ class Captured:
                 obstacle = step.finish(results)
             finally:
                 step.abandon()
-        written = [i for i, (old, new) in enumerate(zip(values, _XLAC._get_tensors_handle(copies), strict=True)) if old != new]
+        written = [
+            i
+            for i, (old, new) in enumerate(zip(values, _XLAC._get_tensors_handle(copies), strict=True))
+            if old != new
+        ]
         _write_back(written, copies, tensors)
         if strange := [each for each in nesting.constants if not isinstance(each, _PLAIN)]:
             obstacle = f"it returns {_described(strange[0])}"

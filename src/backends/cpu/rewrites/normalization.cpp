@@ -28,10 +28,12 @@ Value row_or(double number, Value parameter, Value rows) {
 
 // A matrix with a column for each channel, or one for each sample, if x lies so and suits the kernels.
 std::optional<Value> as_columns(KernelCalls& kernels, Value x, bool for_each_sample) {
-  if (!kernels.suit(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)) || (for_each_sample && !kernels.are_on()))
+  if (!kernels.suit(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)) ||
+      (for_each_sample && !kernels.are_on()))
     return std::nullopt;
   const int64_t rows = x.numel() / x.size(1);
-  return reshape(to_channels_last(x), for_each_sample ? Dims{x.size(0), rows / x.size(0), x.size(1)} : Dims{rows, x.size(1)});
+  return reshape(to_channels_last(x),
+                 for_each_sample ? Dims{x.size(0), rows / x.size(0), x.size(1)} : Dims{rows, x.size(1)});
 }
 
 }  // namespace

@@ -48,13 +48,14 @@ Value Rewrites::trigonometric(Value result) {
   return is_kept || kernels_.suit(result) ? behind_barrier({result})[0] : result;
 }
 
-// XLA would share the exponential or the error function between the two passes, and so store it. That takes longer than
-// computing it again, and as much memory as the input.
+// XLA would share the exponential or the error function between the two passes, and so store it. That takes
+// longer than computing it again, and as much memory as the input.
 Value Rewrites::saved_input(Value x, Value grad) {
   if (x.dims() != grad.dims() || !kernels_.suit(x)) return x;
   // A barrier keeps the order of the axes that it is given.
   const bool is_last = hides_channels_last(x);
-  const Value late = behind_barrier({is_last ? to_channels_last(x) : x, is_last ? to_channels_last(grad) : grad})[0];
+  const Value late =
+      behind_barrier({is_last ? to_channels_last(x) : x, is_last ? to_channels_last(grad) : grad})[0];
   return is_last ? from_channels_last(late) : late;
 }
 
