@@ -51,6 +51,9 @@ std::vector<Setting> make_table() {
       {"LAZULI_KERNELS", kCompiling, kOn,
        "Whether programs for the CPU plugin call Lazuli's kernels, and `custom_kernel` calls "
        "[JAX's](kernels.md) on a TPU. Otherwise they are plain StableHLO."},
+      {"LAZULI_KERNELS_OFF", kCompiling, kText,
+       "[Kernels](performance.md#what-each-kernel-gains) that the CPU goes without, such as `winograd,adam`. "
+       "It is read once."},
       {"LAZULI_NATIVE_BF16", kCompiling, kNoDefault,
        "Whether those kernels keep matmuls and convolutions in bfloat16, and do not widen them to float32. "
        "By "

@@ -2,6 +2,7 @@
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
+#include "backends/cpu/kernels/families.h"
 #include "backends/cpu/kernels/images.h"
 #include "backends/cpu/kernels/routines.h"
 #include "backends/cpu/kernels/tensors.h"
@@ -53,8 +54,9 @@ int64_t parts_of(const Tensor& images, const Tensor& filter, const Pool& pool) {
 bool with_own_loops(const Call& call, Pass pass) {
   if (call.results[0].type.rank() != 4 || call.results[0].is_narrow()) return false;
   const ImageConvolution convolution(call, pass);
-  return depthwise(convolution, pass, call.pool) || winograd(convolution, pass, call.pool) ||
-         by_patches(convolution, pass, call.pool);
+  return (!is_off(Family::kDepthwise) && depthwise(convolution, pass, call.pool)) ||
+         (!is_off(Family::kWinograd) && winograd(convolution, pass, call.pool)) ||
+         (!is_off(Family::kPatches) && by_patches(convolution, pass, call.pool));
 }
 
 }  // namespace

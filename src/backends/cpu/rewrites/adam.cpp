@@ -39,7 +39,8 @@ Value as_vector(Values numbers) {
 
 bool Rewrites::adam(const AdamStep& step) {
   const auto is_float32 = [](Value x) { return x.dtype() == DType::kFloat32; };
-  if (!kernels_.are_on() || !std::ranges::all_of(*step.state[0], is_float32)) return false;
+  if (!kernels_.are_on() || is_off(Family::kAdam) || !std::ranges::all_of(*step.state[0], is_float32))
+    return false;
   // In the order of kernels/adam.cpp.
   const Values settings{step.shrink, step.decay, 1 - step.beta1, step.beta2, 1 - step.beta2, step.eps};
   const Value counts = unsqueeze(as_vector(step.counts), 1);

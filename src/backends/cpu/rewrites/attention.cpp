@@ -33,7 +33,7 @@ Value summed_over_groups(Value x, const AttentionOperands& attention) {
 
 // The query, key and value, or nothing if the kernels do not suit them.
 Values arrays_for(KernelCalls& kernels, const AttentionOperands& attention) {
-  if (!attention.is_ordinary()) return {};
+  if (!attention.is_ordinary() || is_off(Family::kAttention)) return {};
   const Values arrays{widen(attention.query), for_each_head(widen(attention.key), attention),
                       for_each_head(widen(attention.value), attention)};
   return kernels.suit(arrays[1]) ? arrays : Values{};

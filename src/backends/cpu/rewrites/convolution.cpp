@@ -18,7 +18,8 @@ Dims spatial_sizes(Value x) { return {x.dims().begin() + 2, x.dims().end()}; }
 bool suits_kernel(KernelCalls& kernels, const ConvolutionGeometry& geometry, Value batch, const Dims& output,
                   int64_t channels_in_group) {
   constexpr int64_t kFewestMultiplications = int64_t{1} << 18;
-  return kernels.are_on_for(batch) && batch.dtype() == DType::kFloat32 && geometry.rank() <= 3 &&
+  return kernels.are_on_for(batch) && !is_off(Family::kConvolution) && batch.dtype() == DType::kFloat32 &&
+         geometry.rank() <= 3 &&
          product(output) * channels_in_group * product(geometry.window) >= kFewestMultiplications;
 }
 

@@ -49,8 +49,9 @@ Values attention_of_few_queries(KernelCalls& kernels, const AttentionOperands& a
   AttentionOperands without_ranges = attention;
   without_ranges.first_keys = {};
   const Value query = attention.query;
-  if (!kernels.are_on() || !without_ranges.is_ordinary() || query.size(2) > kMostQueries ||
-      attention.key.numel() < kFewestElements || !is_usual_float(query.dtype()))
+  if (!kernels.are_on() || is_off(Family::kFewQueries) || !without_ranges.is_ordinary() ||
+      query.size(2) > kMostQueries || attention.key.numel() < kFewestElements ||
+      !is_usual_float(query.dtype()))
     return {};
   Values arrays{with_shared_heads(attention.key), with_shared_heads(attention.value)};
   if (arrays[0].dims() != arrays[1].dims()) arrays = {attention.key, attention.value};

@@ -89,7 +89,7 @@ Value with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t 
   const Value rows = reshape(elements_of(x), x.dims());
   const DType dtype = weights.values.dtype();
   const bool is_exact = x.dtype() == DType::kInt32;
-  if (!kernels.are_on() || !is_readable(rows.dtype()) ||
+  if (!kernels.are_on() || is_off(Family::kFewRows) || !is_readable(rows.dtype()) ||
       (is_exact && (rows.dtype() != DType::kInt8 || dtype != DType::kInt8 || bias.defined())))
     return {};
   const bool is_narrow =

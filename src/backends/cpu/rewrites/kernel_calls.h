@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "backends/cpu/kernels/families.h"
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/rewrites/splits.h"
 #include "hlo/builder.h"

@@ -47,7 +47,9 @@ std::pair<Values, Dims> as_they_lie(Values operands, DType dtype) {
 }
 
 Value in_groups(KernelCalls& kernels, Kernel kernel, Value x, Value y, Value bounds, const Dims& dims) {
-  if (!kernels.are_on() || x.dtype() != DType::kFloat32 || y.dtype() != x.dtype()) return {};
+  if (!kernels.are_on() || is_off(Family::kGroupedMatmul) || x.dtype() != DType::kFloat32 ||
+      y.dtype() != x.dtype())
+    return {};
   auto [operands, numbers] = as_they_lie({x, y}, x.dtype());
   operands.push_back(bounds);
   return kernels.call(kernel, operands, {{x.dtype(), dims}}, numbers)[0];
@@ -71,7 +73,7 @@ Value Rewrites::matmul(Value x, Value y, Value bias) {
   const bool may_call =
       kernels_.are_on() || kernels_.split_axis(x) != kNotSplit || kernels_.split_axis(y) != kNotSplit;
   if (const Value streamed = matmul_of_few_rows(kernels_, x, y, bias); streamed.defined()) return streamed;
-  if (!may_call || !suits_kernel(x, y)) return {};
+  if (!may_call || is_off(Family::kMatmul) || !suits_kernel(x, y)) return {};
   // A call of ATen's bfloat16 kernel takes as long as so many multiplications in float32.
   constexpr int64_t kFewestInBFloat16 = int64_t{1} << 23;
   const DType native = kernels_.matmul_dtype(x.dtype());

@@ -17,8 +17,8 @@ bool suits_row_kernel(KernelCalls& kernels, Value rows) {
   constexpr int64_t kShortest = 16, kLongest = 16384;
   const bool is_long =
       rows.dtype() == DType::kFloat32 && rows.size(0) > 0 && rows.size(1) >= kShortestLoneRow;
-  return (kernels.suit(rows) || (is_long && kernels.are_on())) && kShortest <= rows.size(1) &&
-         rows.size(1) <= kLongest;
+  return (kernels.suit(rows) || (is_long && kernels.are_on())) && !is_off(Family::kLayerNorm) &&
+         kShortest <= rows.size(1) && rows.size(1) <= kLongest;
 }
 
 Value row_or(double number, Value parameter, Value rows) {
@@ -28,8 +28,8 @@ Value row_or(double number, Value parameter, Value rows) {
 
 // A matrix with a column for each channel, or one for each sample, if x lies so and suits the kernels.
 std::optional<Value> as_columns(KernelCalls& kernels, Value x, bool for_each_sample) {
-  if (!kernels.suit(x) || x.size(1) < kNarrowestColumns || (x.rank() != 2 && !hides_channels_last(x)) ||
-      (for_each_sample && !kernels.are_on()))
+  if (!kernels.suit(x) || is_off(Family::kColumns) || x.size(1) < kNarrowestColumns ||
+      (x.rank() != 2 && !hides_channels_last(x)) || (for_each_sample && !kernels.are_on()))
     return std::nullopt;
   const int64_t rows = x.numel() / x.size(1);
   return reshape(to_channels_last(x),
@@ -39,7 +39,8 @@ std::optional<Value> as_columns(KernelCalls& kernels, Value x, bool for_each_sam
 }  // namespace
 
 Value Rewrites::softmax(Value x, const Dims& axes, bool gives_logarithm) {
-  if (!kernels_.suit(x) || axes != Dims{x.rank() - 1} || x.size(-1) < 16) return {};
+  if (!kernels_.suit(x) || is_off(Family::kSoftmax) || axes != Dims{x.rank() - 1} || x.size(-1) < 16)
+    return {};
   const Value rows = reshape(x, {x.numel() / x.size(-1), x.size(-1)});
   return reshape(kernels_.call(Kernel::kSoftmax, {rows}, {rows.type()}, {gives_logarithm ? 1 : 0})[0],
                  x.dims());

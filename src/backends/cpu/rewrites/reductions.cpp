@@ -58,8 +58,8 @@ Value sum_in_stages(Value x, Dims axes, double zero) {
 Value short_sums_of_squares(KernelCalls& kernels, Value x, const Dims& axes) {
   constexpr int64_t kMostElements = int64_t{1} << 16;
   const Node& node = elements_of(x).node();
-  if (!kernels.are_on() || axes != Dims{x.rank() - 1} || x.size(-1) < kShortestLoneRow ||
-      x.numel() > kMostElements || node.op != "stablehlo.multiply")
+  if (!kernels.are_on() || is_off(Family::kSumsOfSquares) || axes != Dims{x.rank() - 1} ||
+      x.size(-1) < kShortestLoneRow || x.numel() > kMostElements || node.op != "stablehlo.multiply")
     return {};
   const Value root = elements_of(node.operands[0]);
   if (!root.same_as(elements_of(node.operands[1])) || !is_float(root.dtype())) return {};
@@ -78,7 +78,8 @@ Value Rewrites::sum(Value x, const Dims& axes) {
     return reduce_sum(to_channels_last(x), axes_to_channels_last(axes, x.rank()));
   }
   const Dims kept = pick(x.dims(), other_axes(x.rank(), sorted));
-  if (kernels_.suit(x) && sorted == range(0, std::ssize(sorted)) && product(kept) >= kNarrowestColumns)
+  if (kernels_.suit(x) && !is_off(Family::kColumns) && sorted == range(0, std::ssize(sorted)) &&
+      product(kept) >= kNarrowestColumns)
     return kernels_.call(Kernel::kColumnSums,
                          {unwidened(reshape(x, {x.numel() / product(kept), product(kept)}))},
                          {{x.dtype(), kept}})[0];
@@ -95,8 +96,8 @@ Value Rewrites::float_extreme(Value x, const Dims& axes, bool is_maximum) {
 // XLA's own is a scalar loop.
 Value Rewrites::argmax(Value x, int64_t axis) {
   constexpr int64_t kShortestRow = 1024;
-  if (!kernels_.are_on() || axis != x.rank() - 1 || x.size(axis) < kShortestRow || x.numel() == 0 ||
-      !is_usual_float(x.dtype()))
+  if (!kernels_.are_on() || is_off(Family::kArgmax) || axis != x.rank() - 1 || x.size(axis) < kShortestRow ||
+      x.numel() == 0 || !is_usual_float(x.dtype()))
     return {};
   return kernels_.call(Kernel::kArgmax, {unwidened(x)}, {{DType::kInt64, pick(x.dims(), range(0, axis))}})[0];
 }

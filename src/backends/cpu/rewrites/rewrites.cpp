@@ -35,7 +35,8 @@ void Rewrites::fit_options(pjrt::Options& options) const {
 void Rewrites::note_sharding(Value x, const Sharding& sharding) { kernels_.note_sharding(x, sharding); }
 
 Value Rewrites::random_bits(Value key, const Type& type) {
-  if (!kernels_.are_on() || byte_width(type.dtype) < 4 || type.numel() == 0) return {};
+  if (!kernels_.are_on() || is_off(Family::kRandomBits) || byte_width(type.dtype) < 4 || type.numel() == 0)
+    return {};
   return kernels_.call(Kernel::kRandomBits, {convert(key, DType::kUInt64)}, {type})[0];
 }
 
@@ -74,8 +75,9 @@ Value Rewrites::addition(Value result) {
 // XLA's scatter transposes the whole of x there and back, and widens bfloat16.
 Value Rewrites::replace_slices(Value x, int64_t axis, Value positions, Value source) {
   constexpr int64_t kFewestElements = 2048, kShortestSlice = 16;
-  if (!kernels_.are_on() || x.numel() < kFewestElements || source.numel() == 0 ||
-      source.numel() >= x.numel() || product(pick(x.dims(), range(axis + 1, x.rank()))) < kShortestSlice)
+  if (!kernels_.are_on() || is_off(Family::kReplaceSlices) || x.numel() < kFewestElements ||
+      source.numel() == 0 || source.numel() >= x.numel() ||
+      product(pick(x.dims(), range(axis + 1, x.rank()))) < kShortestSlice)
     return {};
   return kernels_.call(Kernel::kReplaceSlices, {x, positions, source}, {x.type()}, {axis}, /*in_place=*/1)[0];
 }
