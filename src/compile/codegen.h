@@ -39,6 +39,9 @@ class Codegen {
   // For a plugin without a profiler: an optimized xla.HloModuleProto, changed to time its own instructions.
   std::string (*with_timers)(std::string_view module) = nullptr;
 
+  // Called after a long compile, to give back memory that only compiling needs.
+  virtual void release_compiler() const {}
+
   // Whether its devices' memory is all the host's.
   virtual bool shares_host_memory() const { return false; }
 };

@@ -123,7 +123,10 @@ std::shared_ptr<const Program> Compiler::start(const Hash& graph_key, tape::Grap
     std::optional<Error> error = error_of([&] { build(graph, options, disk.get(), *program); });
     // The compiler frees hundreds of megabytes after a large program, in pieces that the C library would
     // keep.
-    if (stopwatch.nanoseconds() >= kLongCompileNanoseconds) process::release_free_memory();
+    if (stopwatch.nanoseconds() >= kLongCompileNanoseconds) {
+      process::release_free_memory();
+      codegen_.release_compiler();
+    }
     if (error) {
       if (error->kind() != ErrorKind::kOutOfMemory) {
         program->culprits = blame(graph, options);

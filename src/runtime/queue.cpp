@@ -134,6 +134,7 @@ void Queue::plan(Job& job) {
   job.padded = std::move(way.padded);
   if (job.program) return;
   replays.add();
+  has_replayed_ = true;
   job.next_to_replay = 0;
 }
 
@@ -222,6 +223,10 @@ size_t Queue::most_in_flight(const compile::Program& program) const {
 void Queue::launch(Job& job) {
   static auto& time = metrics::metric("ExecuteTime");
   const compile::Program& program = *job.program;
+  // A program takes its memory in one piece, and so cannot use the many that replays have left free.
+  if (!program.has_run && program.allocated_bytes >= kLargeProgramBytes / 4 &&
+      std::exchange(has_replayed_, false))
+    process::release_free_memory();
   // One that was queued before SPMD began is for the first device.
   const Fleet fleet = program.partitions > 1 ? fleet_
                                              : Fleet{.own = {fleet_.own.front()},

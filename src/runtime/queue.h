@@ -146,6 +146,7 @@ class Queue {
   tape::History history_;
   std::vector<Undone> undone_;
   bool has_broken_down_ = false;
+  bool has_replayed_ = false;  // Since free memory was last released.
 };
 
 }  // namespace lazuli::runtime

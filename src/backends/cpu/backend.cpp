@@ -1,7 +1,9 @@
 #include "backends/cpu/backend.h"
 
 #include "backends/cpu/block_cache.h"
+#include "backends/cpu/code_pages.h"
 #include "backends/cpu/ffi.h"
+#include "backends/cpu/kernels/families.h"
 #include "backends/cpu/rewrites/rewrites.h"
 #include "backends/cpu/spread/device_calls.h"
 #include "backends/cpu/spread/own_part.h"
@@ -19,6 +21,7 @@ bool multiplies_bfloat16() {
 }  // namespace
 
 hlo::Target Backend::target() const {
+  is_off(Family::kMatmul);  // So that a misspelt name is refused here, and not in a compile.
   hlo::Target target{.platform = "cpu",
                      .has = {.wide_scalars = true,
                              .narrow_matmuls = false,
@@ -54,6 +57,11 @@ pjrt::Options Backend::storable(pjrt::Options options) const {
 void Backend::start(const pjrt::Plugin& plugin, const std::string& library) {
   if (settings::flag("LAZULI_CACHE_BLOCKS")) cache_freed_blocks(library);
   register_handlers(plugin);
+  library_ = library;
+}
+
+void Backend::release_compiler() const {
+  if (!library_.empty()) release_code_pages(library_);
 }
 
 compile::MeshCompiler Backend::join_devices(pjrt::Client& client,

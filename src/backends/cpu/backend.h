@@ -18,6 +18,7 @@ class Backend final : public runtime::Backend {
   std::unique_ptr<compile::ProgramRewrites> rewrites(const tape::Graph& graph) const override;
   pjrt::Options compile_options() const override;
   pjrt::Options storable(pjrt::Options options) const override;
+  void release_compiler() const override;
   bool shares_host_memory() const override { return true; }
 
   void start(const pjrt::Plugin& plugin, const std::string& library) override;
@@ -26,6 +27,9 @@ class Backend final : public runtime::Backend {
   compile::MeshCompiler join_devices(pjrt::Client& client,
                                      const std::shared_ptr<runtime::Peers>& peers) override;
   void note_large_program_ended() const override;
+
+ private:
+  std::string library_;
 };
 
 }  // namespace lazuli::cpu
