@@ -110,9 +110,12 @@ format: $(VENV)/.group-lint
 	@clang-format -i $(CXX_FILES)
 
 bench: build $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(VENV)/.extra-,cuda-compiler decoding)
-	python benchmarks/training.py --chart docs/speed.svg
-	python benchmarks/training.py --inference --workloads mlp gpt resnet distilgpt2
-	python benchmarks/training.py --ways xla xla-bf16 --workloads mlp gpt resnet distilgpt2
+	python benchmarks/training.py --ways eager inductor xla cached --rounds 2 --chart docs/speed.svg
+	python benchmarks/training.py --avx2 --rounds 2
+	python benchmarks/training.py --inference --rounds 2
+	python benchmarks/training.py --ways xla xla-bf16 captured captured-bf16 --workloads mlp
+	python benchmarks/kernel_gains.py
+	python benchmarks/scaling.py
 	python benchmarks/changing_shapes.py
 	PYTHONPATH=tests python benchmarks/compile_cliffs.py
 	PYTHONPATH="$(abspath $(VENV))/extra/decoding" python benchmarks/decoding.py

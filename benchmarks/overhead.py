@@ -1,7 +1,9 @@
 """Measures the host's side: the cost of recording, how a flush scales, and how memory grows."""
 
 import os
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ from workloads import mlp
 
 import torch_xla
 import torch_xla.debug.metrics as met
+from torch_xla.experimental.capture import capture
 
 
 def recording_cost() -> None:
@@ -24,6 +27,33 @@ def recording_cost() -> None:
     times = [seconds_per_operator(device) for device in ("cpu", "xla") * 30]
     eager, xla = min(times[::2]), min(times[1::2])
     print(f"recording (a*b+a).sin(): {xla * 1e6:.2f} us an operator, {xla / eager:.2f}x eager")
+
+
+def captured_cost() -> None:
+    def launcher(tensors: int, operators: int) -> Callable[[], object]:
+        state = [torch.rand(4).to("xla") for _ in range(tensors)]
+
+        def step() -> None:
+            for _ in range(operators):
+                state[0].mul_(state[1]).add_(state[2])
+            torch._foreach_neg_(state)
+
+        return capture(step)
+
+    def seconds(launch: Callable[[], object]) -> float:
+        """This thread's time, while the device is idle."""
+        torch_xla.sync(wait=True)
+        start = time.thread_time()
+        launch()
+        return time.thread_time() - start
+
+    launchers = launcher(100, 50), launcher(100, 500), launcher(1100, 50)
+    os.environ["LAZULI_COMPILE"] = "always"
+    times = [seconds(launch) for launch in launchers * 100]
+    del os.environ["LAZULI_COMPILE"]
+    small, long, wide = (statistics.median(times[i::3]) for i in range(3))
+    print(f"a captured step: {(wide - small) / 1000 * 1e6:.2f} us for each tensor that it updates; ", end="")
+    print(f"{long / small:.2f}x the time with 900 more operators")
 
 
 def flush_scaling() -> None:
@@ -79,5 +109,6 @@ def attention_memory() -> None:
 if __name__ == "__main__":
     attention_memory()
     recording_cost()
+    captured_cost()
     flush_scaling()
     memory_growth()

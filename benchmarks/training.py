@@ -1,129 +1,125 @@
-"""Times a training step (forward, backward, AdamW), or inference, on the xla device against PyTorch's own ways.
-
-Each measurement has a process to itself, and the ways take turns, because a shared machine's speed drifts.
-"""
+"""Times a training step (forward, backward, AdamW), or inference, on the xla device against PyTorch's own ways."""
 
 import argparse
-import multiprocessing
-import resource
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import math
+import statistics
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
+from measuring import (
+    FIRST_STEPS,
+    ONLY_AVX2,
+    PYTORCHS_WAYS,
+    WAYS,
+    Job,
+    Measurement,
+    best_of,
+    in_turns,
+    processor,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from workloads import BUILDERS, LARGE_BUILDERS
 
-WAYS = ["eager", "inductor", "xla"]
 AUTOCAST = "-bf16"
-WARM_UP_STEPS = 4
-SECONDS_PER_BURST = 0.5
 
 
-class Measurement(NamedTuple):
-    step_seconds: float
-    warm_up_seconds: float
-    peak_megabytes: float
+def grouped_flops(x: torch.Size, y: torch.Size, *args: object, **kwargs: object) -> int:
+    return 2 * math.prod(x) * y[-1]
 
 
-class Job(NamedTuple):
-    """`way` is eager, inductor or xla. `device` is PyTorch's own, for the first two."""
+def flops_of(workload: str, trains: bool) -> int:
+    """Those of its matmuls and convolutions in their direct form, with causal attention in full."""
+    model, batch = (BUILDERS | LARGE_BUILDERS)[workload]()
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped_flops})
+    # The counter does not see into the CPU's fused attention and LSTM.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), counter:
+        loss = model(*batch)
+        if trains:
+            loss.backward()
+    return counter.get_total_flops()
 
-    workload: str
-    way: str
-    device: str = "cpu"
-    trains: bool = True
-    autocast: bool = False
 
-
-def measure(job: Job) -> Measurement:
-    device = "xla" if job.way == "xla" else job.device
-    if device == "xla":
-        import torch_xla
-    torch.backends.cudnn.allow_tf32 = False  # The xla device computes in full float32 too.
-    torch.manual_seed(0)
-    model, batch = (BUILDERS | LARGE_BUILDERS)[job.workload]()
-    model.to(device).train(job.trains)
-    batch = tuple(tensor.to(device) for tensor in batch)
-    forward: Callable[..., torch.Tensor] = torch.compile(model) if job.way == "inductor" else model
-    # PyTorch gets its fastest optimizer, and the device its default.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=None if device == "xla" else True)
-
-    def seconds_per_step(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            if job.trains:
-                optimizer.zero_grad()
-            with torch.set_grad_enabled(job.trains), torch.autocast(device, torch.bfloat16, job.autocast):
-                loss = forward(*batch)
-            if job.trains:
-                loss.backward()
-                optimizer.step()
-            if device == "xla":
-                torch_xla.sync()
-        loss.item()
-        return (time.perf_counter() - start) / steps
-
-    warm_up = [seconds_per_step(1) for _ in range(WARM_UP_STEPS)]
-    best = min(seconds_per_step(max(2, round(SECONDS_PER_BURST / warm_up[-1]))) for _ in range(3))
-    return Measurement(best, sum(warm_up), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+def peak_flops(device: str, settings: dict[str, str]) -> float:
+    """The better of PyTorch's rate and the device's."""
+    jobs = [Job("matmul", way, device, trains=False, settings=settings) for way in ("eager", "xla")]
+    return flops_of("matmul", trains=False) / min(runs[0].step_seconds for runs in in_turns(jobs, 1))
 
 
 def draw_chart(results: dict[str, dict[str, Measurement]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
     axes = figure.subplots()
-    ways = list(next(iter(results.values())))
+    ways = [way for way in next(iter(results.values())) if way != "cached"]
     for i, way in enumerate(ways):
         speeds = [runs[ways[0]].step_seconds / runs[way].step_seconds for runs in results.values()]
         places = [place + (i - (len(ways) - 1) / 2) * 0.8 / len(ways) for place in range(len(results))]
-        axes.bar_label(axes.bar(places, speeds, 0.8 / len(ways), label=way), fmt="%.2f", fontsize=7)
+        axes.bar_label(axes.bar(places, speeds, 0.8 / len(ways), label=way), fmt="%.1f", fontsize=7)
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel(f"Speed against {ways[0]}")
     figure.legend(loc="outside upper center", ncols=len(ways))
     figure.savefig(path)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=BUILDERS | LARGE_BUILDERS, default=list(BUILDERS))
     parser.add_argument(
         "--ways",
         nargs="+",
         choices=[*WAYS, *(way + AUTOCAST for way in WAYS)],
-        default=WAYS,
-        help=f"{AUTOCAST} runs under autocast",
+        default=["eager", "inductor", "xla"],
+        help=f"cached has a persistent cache, captured uses `capture`, and {AUTOCAST} runs under autocast",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager", choices=["cpu", "cuda"], default="cpu", help="PJRT_DEVICE chooses for xla")
     parser.add_argument("--inference", action="store_true", help="the forward pass alone, under no_grad")
+    parser.add_argument("--avx2", action="store_true", help="keeps every way from AVX-512")
     parser.add_argument("--chart", type=Path, help="a file to draw the speeds in")
-    options = parser.parse_args()
-    print(f"{'':12}{'way':14}{'step ms':>10}{'time':>8}{'host MB':>9}  first {WARM_UP_STEPS} steps")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    trains, settings = not options.inference, ONLY_AVX2 if options.avx2 else {}
+    peak = peak_flops(options.eager, settings)
+    print(f"{processor()}; a large matmul reaches {peak / 1e9:.0f} GFLOP/s")
+    print(f"Speed is against PyTorch's best way, or else the first. Seconds are for {FIRST_STEPS} steps.")
+    print(
+        f"{'':12}{'way':14}{'step ms':>9}{'speed':>8}{'of peak':>9}"
+        f"{'peak MB':>9}{'steady':>8}{'cold s':>8}{'warm s':>8}"
+    )
     results: dict[str, dict[str, Measurement]] = {}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for workload in options.workloads:
-            jobs = [
-                Job(
-                    workload,
-                    way.removesuffix(AUTOCAST),
-                    options.eager,
-                    not options.inference,
-                    way.endswith(AUTOCAST),
-                )
-                for way in options.ways
-            ]
-            runs = [pool.submit(measure, job).result() for job in jobs * options.rounds]
-            results[workload] = {way: min(runs[i :: len(jobs)]) for i, way in enumerate(options.ways)}
-            for way, run in results[workload].items():
-                ratio = run.step_seconds / results[workload][options.ways[0]].step_seconds
-                print(
-                    f"{workload:12}{way:14}{run.step_seconds * 1e3:10.2f}{ratio:7.2f}x{run.peak_megabytes:9.0f}"
-                    f"  {run.warm_up_seconds:.1f} s",
-                    flush=True,
-                )
+    speeds: dict[str, list[float]] = {way: [] for way in options.ways}
+    for workload in options.workloads:
+        flops = flops_of(workload, trains)
+        jobs = [
+            Job(
+                workload,
+                way.removesuffix(AUTOCAST),
+                options.eager,
+                trains,
+                way.endswith(AUTOCAST),
+                settings=settings,
+            )
+            for way in options.ways
+        ]
+        rounds = dict(zip(options.ways, in_turns(jobs, options.rounds), strict=True))
+        best = results[workload] = {way: best_of(runs) for way, runs in rounds.items()}
+        rivals = [way for way in best if way.removesuffix(AUTOCAST) in PYTORCHS_WAYS] or options.ways[:1]
+        for way, run in best.items():
+            speeds[way].append(min(best[rival].step_seconds for rival in rivals) / run.step_seconds)
+            print(
+                f"{workload:12}{way:14}{run.step_seconds * 1e3:9.2f}{speeds[way][-1]:7.2f}x"
+                f"{flops / run.step_seconds / peak:9.0%}{run.peak_megabytes:9.0f}{run.steady_megabytes:8.0f}"
+                f"{rounds[way][0].first_steps_seconds:8.2f}{rounds[way][-1].first_steps_seconds:8.2f}",
+                flush=True,
+            )
+    print(
+        "Geometric means:",
+        ", ".join(f"{way} {statistics.geometric_mean(x):.2f}x" for way, x in speeds.items()),
+    )
     if options.chart:
         draw_chart(results, options.chart)
 

@@ -52,7 +52,12 @@ def mlp(depth: int = 12, width: int = 128) -> Workload:
 
 
 def gpt(
-    depth: int = 4, width: int = 256, length: int = 128, vocabulary: int = 4096, heads: int = 4
+    depth: int = 4,
+    width: int = 256,
+    length: int = 128,
+    vocabulary: int = 4096,
+    heads: int = 4,
+    batch: int = 8,
 ) -> Workload:
     """Matmuls."""
     layers: list[nn.Module] = [nn.Embedding(vocabulary, width), AddPositions(length, width)]
@@ -61,7 +66,7 @@ def gpt(
         layers.append(Residual(nn.LayerNorm(width), CausalAttention(width, heads)))
         layers.append(Residual(nn.LayerNorm(width), expand, nn.GELU("tanh"), contract))
     model = Classifier(*layers, nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
-    return model, tuple(torch.randint(vocabulary, (8, length)) for _ in range(2))
+    return model, tuple(torch.randint(vocabulary, (batch, length)) for _ in range(2))
 
 
 def resnet(widths: tuple[int, ...] = (32, 64, 128), batch: int = 32, pixels: int = 32) -> Workload:
@@ -229,14 +234,25 @@ def lora() -> Workload:
     return model, batch
 
 
-BUILDERS: dict[str, Callable[[], Workload]] = {
+class Product(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return (input @ self.weight).sum()
+
+
+def matmul(side: int = 2048) -> Workload:
+    """Its forward pass shows the most that the machine can do."""
+    return Product(side, side, bias=False), (torch.randn(side, side),)
+
+
+BUILDERS: dict[str, Callable[..., Workload]] = {
     build.__name__: build
     for build in (mlp, gpt, resnet, distilgpt2, bert, llama, vit, convnext, lstm, moe, unet, lora)
 }
 FROM_TRANSFORMERS = {"distilgpt2", "bert", "llama", "vit", "convnext", "moe", "lora"}
 
 # The others would leave an accelerator waiting for the host.
-LARGE_BUILDERS: dict[str, Callable[[], Workload]] = {
+LARGE_BUILDERS: dict[str, Callable[..., Workload]] = {
+    "matmul": matmul,
     "gpt_large": lambda: gpt(depth=12, width=768, length=512, vocabulary=32768, heads=12),
     "resnet_large": lambda: resnet((64, 128, 256, 512), batch=128, pixels=64),
 }

@@ -2,8 +2,8 @@
 
 import importlib.util
 
+import measuring
 import torch
-import training
 import workloads
 
 from hardware.plan import Timing
@@ -16,11 +16,11 @@ def time_step(timing: Timing) -> Result:
         raise Skip("needs transformers")
     if timing.way != "xla" and not torch.cuda.is_available():
         raise Skip("needs a CUDA build of PyTorch")
-    found = training.measure(
-        training.Job(timing.workload, timing.way, "cuda", autocast=timing.precision == "bfloat16")
+    found = measuring.measure(
+        measuring.Job(timing.workload, timing.way, "cuda", autocast=timing.precision == "bfloat16")
     )
     milliseconds = found.step_seconds * 1e3
     return Result(
-        summary=f"{milliseconds:.2f} ms a step, after {found.warm_up_seconds:.1f} s for the first steps",
+        summary=f"{milliseconds:.2f} ms a step, after {found.first_steps_seconds:.1f} s for the first steps",
         figures={"step_ms": milliseconds},
     )
