@@ -5,8 +5,8 @@ project(strict_plugin LANGUAGES CXX)
 # CPU_PLUGIN is the path of xla_cpu_pjrt.so.
 cmake_path(REPLACE_FILENAME CPU_PLUGIN include OUTPUT_VARIABLE headers)
 
-add_library(strict_plugin MODULE buffers.cpp errors.cpp events.cpp memory_kinds.cpp plugin.cpp programs.cpp
-                                 tpu_types.cpp)
+add_library(strict_plugin MODULE buffers.cpp errors.cpp events.cpp memory_kinds.cpp plugin.cpp profiler.cpp
+                                 programs.cpp tpu_types.cpp)
 target_include_directories(strict_plugin SYSTEM PRIVATE "${headers}")
 target_compile_definitions(strict_plugin PRIVATE CPU_PLUGIN="${CPU_PLUGIN}")
 target_compile_options(strict_plugin PRIVATE -Wall -Wextra -Wno-missing-field-initializers)

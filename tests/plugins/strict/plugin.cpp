@@ -77,13 +77,13 @@ PJRT_Error* attributes(PJRT_Plugin_Attributes_Args* args) {
 
 PJRT_Api wrapped_api() {
   PJRT_Api api = cpu();
-  api.extension_start = nullptr;  // Without the FFI's, nobody can register a custom call.
   api.PJRT_Client_Create = create_client;
   api.PJRT_Client_PlatformName = platform_name;
   api.PJRT_Plugin_Attributes = attributes;
   wrap_errors(api);
   wrap_events(api);
   wrap_buffers(api);
+  wrap_profiler(api);  // Without the FFI's extension, nobody can register a custom call.
   wrap_programs(api);
   return api;
 }

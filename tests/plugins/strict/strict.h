@@ -82,6 +82,11 @@ void check_memory_kinds(PJRT_LoadedExecutable* program, std::span<PJRT_Buffer* c
                         std::span<PJRT_Buffer* const> results);
 void forget_memory_kind(PJRT_Buffer* buffer);
 
+// profiler.cpp
+
+// The only extension. With STRICT_PROFILER_FROM, it is that of the plugin at that path.
+void wrap_profiler(PJRT_Api& api);
+
 // programs.cpp
 
 void wrap_programs(PJRT_Api& api);

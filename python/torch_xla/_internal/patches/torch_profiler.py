@@ -1,4 +1,4 @@
-"""Adds our spans to `torch.profiler`'s traces, and the device's time to its table. Its clock is the epoch's, like ours."""
+"""Adds our spans to `torch.profiler`'s traces, and the device's time to its table. Both use the epoch's clock."""
 
 import gzip
 import os
