@@ -33,6 +33,7 @@ class _Run:
 
 @dataclasses.dataclass
 class _Attempts:
+    may_copy: bool  # Copies of arguments that share memory would not see each other's writes.
     latest: _Run | None = None
     since_replay: int = 0
     obstacle: str = ""
@@ -59,8 +60,14 @@ class Captured:
                 return run.results.fill(results)
             attempts.latest = None
         _XLAC.count("UncapturedStep")
-        copies = [tensor.clone() for tensor in tensors]
-        returned = self._in_step(lambda: self._run(structure, tensors, copies, attempts))
+        if attempts.may_copy:
+            copies = [tensor.clone() for tensor in tensors]
+            returned = self._in_step(lambda: self._run(structure, tensors, copies, attempts))
+        else:
+            values = _XLAC._get_tensors_handle(tensors)
+            returned = self._in_step(lambda: _detached(self._function(*args, **kwargs)))
+            attempts.may_copy = values == _XLAC._get_tensors_handle(tensors)
+            attempts.obstacle = "it writes to an argument, and some share their memory"
         attempts.since_replay += 1
         if attempts.since_replay == _RUNS_BEFORE_WARNING:
             warnings.warn(
@@ -75,21 +82,30 @@ class Captured:
         for constant in structure.constants:
             if not isinstance(constant, _PLAIN):
                 raise TypeError(
-                    f"the arguments of {self._name} must be tensors on the device, numbers, strings or None, in any tuples, "
-                    f"lists and dicts, but one is {_described(constant)}; move it, or let the function close over it"
+                    f"the arguments of {self._name} must be tensors on the device, numbers, strings or None, in any "
+                    f"tuples, lists and dicts, but one is {_described(constant)}; move it, or close over it"
                 )
         if any(tensor.requires_grad for tensor in tensors):
             raise ValueError(
                 f"an argument of {self._name} requires a gradient; let the function close over it"
             )
-        key = structure.key, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors), current_modes()
+        are_apart = len({x.untyped_storage()._cdata for x in tensors}) == len(tensors)
+        key = (
+            structure.key,
+            *((x.shape, x.stride(), x.dtype, x.device) for x in tensors),
+            are_apart,
+            current_modes(),
+        )
         if key not in self._attempts and len(self._attempts) < _MOST_SIGNATURES:
-            self._attempts[key] = _Attempts()
+            self._attempts[key] = _Attempts(may_copy=are_apart)
         return self._attempts.get(key)
 
     def _replay(self, run: _Run, tensors: list[Tensor], attempts: _Attempts) -> list[Tensor] | None:
         if not run.host.holds():
-            attempts.obstacle = "a module's mode or an optimizer's settings keep changing; the learning rate may change only with capturable=True or fused=True"
+            attempts.obstacle = (
+                "a module's mode or an optimizer's settings keep changing; "
+                "the learning rate may change only with capturable=True or fused=True"
+            )
             return None
         run.host.send_rates()
         for copy, tensor in zip(run.arguments, tensors, strict=True):
