@@ -1,15 +1,17 @@
 """Each kernel gives what its plain StableHLO and the CPU give, at awkward sizes too."""
 
 import copy
+import functools
 import math
 import os
+import random
 from unittest import mock
 
 import plugin_under_test
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compiles, make_graph_new, to_cpu, to_device
+from support import compiles, make_graph_new, run_python, to_cpu, to_device
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -110,6 +112,18 @@ def test_matmuls_in_bfloat16_round_once(native, rows, monkeypatch):
         torch.testing.assert_close(list(results), exact)
 
 
+@pytest.mark.parametrize("ends", [[3, 3, 75, 200], [0, 0, 0, 200], [1, 2, 130, 200]])
+def test_grouped_matmuls(ends):
+    def grouped(x, matrices):
+        if x.is_xla:
+            return F.grouped_mm(x, matrices.mT, offs=to_device(torch.tensor(ends, dtype=torch.int32)))
+        return torch.cat(
+            [rows @ matrix.T for rows, matrix in zip(x.tensor_split(ends[:-1]), matrices, strict=True)]
+        )
+
+    check("grouped_rows grouped_sums", grouped, torch.randn(200, 36), torch.randn(4, 68, 36))
+
+
 def test_a_matmul_spreads_nan_and_infinity():
     x, y = torch.randn(40, 40), torch.randn(40, 40)
     x[3, 5], y[7, 9], y[5] = math.inf, math.nan, 0
@@ -147,6 +161,46 @@ def test_convolutions(function, image, filter, options):
         torch.randn(filter),
         torch.randn(filter[1 if function is F.conv_transpose2d else 0]),
     )
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 40))]
+)
+def test_convolutions_of_any_geometry(seed):
+    choose = random.Random(seed).choice
+    for form in "dense", "three by three", "depthwise":
+        inputs, outputs = (
+            choose([16, 32, 80] if form == "three by three" else [17, 40, 67]) for _ in range(2)
+        )
+        window, stride, dilation = (
+            (choose(each), choose(each)) for each in ([1, 2, 3, 5], [1, 2, 3], [1, 1, 2])
+        )
+        options = {"stride": stride, "dilation": dilation, "padding": (choose([0, 1, 2]), choose([0, 1, 3]))}
+        if form == "three by three":
+            window, options = (3, 3), {"padding": options["padding"]}
+        if form == "depthwise":
+            outputs, options["groups"] = inputs, inputs
+        check(
+            "",
+            functools.partial(F.conv2d, **options),
+            torch.randn(choose([1, 3, 8]), inputs, choose([9, 30, 47]), choose([9, 32, 51])),
+            torch.randn(outputs, inputs // options.get("groups", 1), *window),
+            torch.randn(outputs),
+        )
+
+
+def test_an_infinite_pixel_reaches_only_the_windows_that_hold_it():
+    x, weight = torch.randn(4, 16, 24, 24), torch.rand(16, 16, 3, 3) + 0.1
+    x[1, 2, 5, 6], x[3, 0, 0, 23] = math.inf, math.nan
+    check("convolution filter_gradient", functools.partial(F.conv2d, padding=1), x, weight)
+
+
+def test_winograds_error_is_near_that_of_the_direct_form():
+    x, weight = torch.randn(4, 64, 24, 24).relu() + 1, torch.randn(64, 64, 3, 3)
+    exact = with_gradients(F.conv2d, [x.double(), weight.double()])
+    ours, direct = both_ways(lambda: with_gradients(F.conv2d, to_device([x, weight])), ["convolution"])
+    for one, other, expected in zip(ours, direct, exact, strict=True):
+        assert (one - expected).norm() < 2 * (other - expected).norm()
 
 
 def check_in_bfloat16(kernels, function, *inputs):
@@ -202,6 +256,8 @@ def hiding_one_row(shape):
     ("queries", "keys", "mask", "options"),
     [
         (37, 37, None, {"is_causal": True}),
+        (1100, 1100, None, {"is_causal": True}),
+        (300, 530, lambda: hiding_one_row((300, 530)), {}),
         (9, 600, None, {"scale": 0.3}),
         (70, 41, None, {"is_causal": True}),
         (33, 45, lambda: hiding_one_row((2, 1, 33, 45)), {}),
@@ -283,6 +339,14 @@ def test_batch_norm(shape):
     check("column_moments column_sums", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
 
 
+@pytest.mark.parametrize(("shape", "groups"), [((3, 11, 13, 24), 4), ((1, 40, 40, 9), 9), ((2, 300, 16), 1)])
+def test_group_norm_of_channels_that_lie_last(shape, groups):
+    def normalize(x, weight, bias):
+        return F.group_norm(x.movedim(-1, 1), groups, weight, bias)
+
+    check("column_moments column_sums", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
+
+
 def test_column_statistics_of_bfloat16_are_those_of_its_float32_copy():
     x, gradient = (torch.randn(2, 3000, 33) + 3).bfloat16()
 
@@ -360,3 +424,24 @@ def test_the_choice_of_native_bfloat16_is_part_of_the_key(monkeypatch):
         monkeypatch.setenv("LAZULI_NATIVE_BF16", native)
         (x @ x).cpu()
         assert compiles() == count
+
+
+def test_kernels_can_be_turned_off_by_name():
+    program = """
+        import torch, torch_xla.core.xla_model as xm
+        x = torch.ones(64, 64).to("xla")
+        text = xm.get_stablehlo([(x @ x).softmax(1).sum(0)])
+        print(*(f"lazuli_{name}" in text for name in ("matmul", "softmax", "column_sums")))
+    """
+    assert run_python(program, LAZULI_KERNELS_OFF="matmul, columns").stdout == "False True False\n"
+    with pytest.raises(AssertionError, match="LAZULI_KERNELS_OFF names 'matmuls', which is none of matmul, "):
+        run_python(program, LAZULI_KERNELS_OFF="matmuls")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["avx2", "default"])
+def test_with_narrower_instructions(capability):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX512", "AVX2" if capability == "default" else ""):
+        pytest.skip("the processor has no wider ones")
+    arguments = [__file__, "-q", "-p", "no:cacheprovider", "-m", "not slow"]
+    run_python(f"import pytest; raise SystemExit(pytest.main({arguments}))", ATEN_CPU_CAPABILITY=capability)

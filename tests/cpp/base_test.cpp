@@ -1,9 +1,11 @@
 #include <cstdlib>
+#include <memory>
 #include <thread>
 #include <unordered_set>
 #include <vector>
 
 #include "base/completion.h"
+#include "base/free_list.h"
 #include "base/hash.h"
 #include "base/lru_cache.h"
 #include "base/metrics.h"
@@ -14,6 +16,19 @@ namespace lazuli {
 namespace {
 
 Hash key(uint64_t number) { return Hasher().add(number).finish(); }
+
+TEST(FreeList, KeepsLiveObjectsApartWhicheverThreadFreesThem) {
+  std::vector<std::shared_ptr<int>> held;
+  const auto fill = [&] {
+    held.clear();
+    for (int i = 0; i < 20'000; ++i) held.push_back(std::allocate_shared<int>(FromFreeList<int>(), i));
+  };
+  for (int round = 0; round < 2; ++round) {
+    std::thread(fill).join();
+    fill();
+  }
+  for (int i = 0; i < std::ssize(held); ++i) ASSERT_EQ(*held[i], i);
+}
 
 TEST(Hash, DependsOnOrderAndOnWhereListsEnd) {
   using List = std::vector<int64_t>;

@@ -151,6 +151,11 @@ def grouped_matmul(x, matrices):
     return gmm(x, matrices, data(len(matrices), dtype=torch.int32))
 
 
+def recurrent(kind, dtype):
+    layer = kind(4, 4).to("xla", dtype)
+    return with_gradients(layer, (5, 2, 4))(dtype)
+
+
 IMAGE, VOLUME, HEADS = (1, 2, 5, 5), (1, 2, 4, 4, 4), (2, 2, 16, 64)
 
 # What the samples of float32 above do not reach.
@@ -176,6 +181,7 @@ OTHERS = {
         for name in ("Adagrad", "Adam", "AdamW", "SGD")
     },
     **{f"fractional {rank}d": functools.partial(fractional_pooling_gradient, rank) for rank in (2, 3)},
+    **{name: functools.partial(recurrent, getattr(torch.nn, name)) for name in ("RNN", "GRU", "LSTM")},
     "nearest": with_gradients(lambda x: functional.interpolate(x, (3, 5, 6)), VOLUME),
     "nearest-exact": with_gradients(lambda x: functional.interpolate(x, (3, 7), mode="nearest-exact"), IMAGE),
     "attention": with_gradients(aten._scaled_dot_product_flash_attention_for_cpu, HEADS, HEADS, HEADS),

@@ -1,4 +1,4 @@
-"""More devices than cores still finish their programs."""
+"""Threads follow the cores, and more devices than cores still finish their programs."""
 
 import plugin_under_test
 import pytest
@@ -31,3 +31,20 @@ def test_devices_that_wait_in_collectives_leave_threads_for_the_others(tmp_path)
     (program,) = tmp_path.glob("*cpu_after_optimizations.txt")
     assert "all-reduce" in program.read_text()
     assert "xnn_fusion" not in program.read_text()
+
+
+@pytest.mark.skipif(plugin_under_test.DEVICE != "CPU", reason="only the CPU's devices share threads")
+def test_the_pool_has_a_thread_for_each_core_of_the_affinity_mask():
+    done = run_python(
+        """
+        import os, pathlib
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        import torch, torch_xla
+
+        x = torch.ones(512, 512).to("xla")
+        assert (x @ x)[0, 0].item() == 512
+        print(sum("Eigen" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+        """,
+        LAZULI_COMPILE="always",
+    )
+    assert done.stdout.split() == ["1"]
