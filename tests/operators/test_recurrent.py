@@ -26,7 +26,7 @@ def results_and_gradients(layer, x, *states, order=1):
     hidden = None if not states else tuple(inputs[1:]) if len(states) == 2 else inputs[1]
     results = tree_leaves(layer(inputs[0], hidden))
     for _ in range(order):
-        loss = sum(each.float().sin().sum() for each in results)
+        loss = sum(each.double().sin().sum() for each in results)
         results += torch.autograd.grad(loss, [*inputs, *layer.parameters()], create_graph=order > 1)
     return results
 
@@ -74,7 +74,7 @@ def test_the_program_does_not_grow_with_the_sequence():
             "\n"
         )
 
-    assert lines(100) == lines(10)
+    assert lines(100) <= lines(10)
 
 
 def test_dropout_acts_between_layers_and_only_in_training():

@@ -1,5 +1,6 @@
 """A plugin's own profile, in the forms of a GPU's and a TPU's, is attributed to operators and modules."""
 
+import absent_gpu
 import pytest
 import stand_in
 from support import run_python
@@ -62,3 +63,16 @@ for is_taken, space, cause in (True, b"", "another tool has"), (False, b"\\x0a\\
     assert "aten::linear" in profiler.key_averages().table()
 """
     run_python(PROLOGUE + program, **stand_in.settings())
+
+
+def test_the_cuda_plugins_own_profiler_starts_stops_and_gives_a_profile_that_can_be_read():
+    program = """
+warnings.filterwarnings("error", ".*lacks the device's operators")
+for _ in range(2):
+    with profile() as profiler:
+        assert model(x).cpu().shape == (4, 8)
+    torch_xla.sync()
+    assert "aten::linear" in profiler.key_averages().table()
+"""
+    (plugin,) = absent_gpu.FOLDER.rglob("xla_cuda_plugin.so")
+    run_python(PROLOGUE + program, STRICT_PROFILER_FROM=str(plugin), **stand_in.settings())

@@ -50,7 +50,8 @@ def test_the_table_has_the_device_time_of_operators_and_modules(way, monkeypatch
         torch_xla.sync()
     rows = rows_of(profiler)
     total = {key: row.device_time_total for key, row in rows.items()}
-    assert total["XLA aten::addmm"] == pytest.approx(rows["aten::addmm"].self_device_time_total)
+    transposes = total.get("XLA xla::read_view", 0)  # A view is recorded by the operator that reads it.
+    assert -1e-6 <= rows["aten::addmm"].self_device_time_total - total["XLA aten::addmm"] <= transposes + 1e-6
     assert 0 < total["XLA aten::addmm"] <= total["aten::linear"] + 1e-6 < total["forward"]
     assert total["AddmmBackward0"] > 0
     parts = [total[f"nn.Module: Net.body.{i}"] for i in range(2)]

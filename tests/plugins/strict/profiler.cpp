@@ -1,4 +1,5 @@
 // PJRT's profiler extension, as its header describes it. The profile is whatever a test has given it.
+// With STRICT_PROFILER_FROM, the extension is that of the plugin at that path.
 #include <dlfcn.h>
 
 #include <cstdlib>
