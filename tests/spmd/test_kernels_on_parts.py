@@ -65,6 +65,41 @@ def test_normalisation_of_a_split_sequence():
     check("layer_norm", lambda x, *rest: F.layer_norm(x, (33,), *rest), inputs, (1, None, None))
 
 
+@pytest.mark.parametrize("offset", [0, 100])
+@on_devices()
+def test_batch_norm_joins_the_moments_of_parts_that_differ(offset):
+    x = torch.randn(64, 40) + torch.arange(64.0)[:, None] + offset
+    inputs = [x, torch.randn(40), torch.randn(40)]
+    check(
+        "column_moments", lambda x, *rest: F.batch_norm(x, None, None, *rest, True), inputs, (0, None, None)
+    )
+
+
+@on_devices()
+def test_group_norm_after_a_convolution():
+    def normalize(x, filters, weight, bias):
+        return F.group_norm(F.conv2d(x, filters), 4, weight, bias)
+
+    inputs = [torch.randn(16, 8, 6, 6), torch.randn(16, 8, 1, 1), torch.randn(16), torch.randn(16)]
+    check("column_moments", normalize, inputs, (0, None, None, None))
+
+
+@pytest.mark.parametrize("spec", [(None, None), (ALL, None), ("x", None), ("x", "y")])
+@on_devices()
+def test_adam_calls_its_kernel_only_on_replicated_parameters(spec):
+    plain, x = torch.randn(16, 24).requires_grad_(), torch.randn(32, 16)
+    weight = sharded(plain.detach(), *spec).requires_grad_()
+    for parameter, batch in (plain, x), (weight, split(x, 0)):
+        optimizer = torch.optim.AdamW([parameter], lr=0.1)
+        for _ in range(3):
+            torch_xla.sync()
+            optimizer.zero_grad()
+            (batch @ parameter).square().mean().backward()
+            optimizer.step()
+    assert ('"lazuli_adam"' in xm.get_stablehlo([weight])) == (spec == (None, None))
+    assert_close(weight, plain)
+
+
 @pytest.mark.parametrize(
     ("build", "options", "kernels"),
     [

@@ -39,7 +39,9 @@ Value as_vector(Values numbers) {
 
 bool Rewrites::adam(const AdamStep& step) {
   const auto is_float32 = [](Value x) { return x.dtype() == DType::kFloat32; };
-  if (!kernels_.are_on() || is_off(Family::kAdam) || !std::ranges::all_of(*step.state[0], is_float32))
+  const auto may_update = [&](const Values* list) { return kernels_.are_on_for_copies(*list); };
+  if (!std::ranges::all_of(step.state, may_update) || is_off(Family::kAdam) ||
+      !std::ranges::all_of(*step.state[0], is_float32))
     return false;
   // In the order of kernels/adam.cpp.
   const Values settings{step.shrink, step.decay, 1 - step.beta1, step.beta2, 1 - step.beta2, step.eps};
@@ -57,7 +59,7 @@ bool Rewrites::adam(const AdamStep& step) {
     const std::vector<Type> types = types_of(operands);
     operands.insert(operands.end(), step.grads.begin() + first, step.grads.begin() + end);
     operands.insert(operands.end(), {table, slice_axis(corrections, 0, first, end)});
-    const Values results = kernels_.call(Kernel::kAdam, operands, types, {}, types.size());
+    const Values results = kernels_.call_undivided(Kernel::kAdam, operands, types, {}, types.size());
     for (auto next = results.begin(); Values* const list : step.state) {
       std::copy_n(next, end - first, list->begin() + first);
       next += end - first;

@@ -1,5 +1,7 @@
 #include "backends/cpu/rewrites/kernel_calls.h"
 
+#include <algorithm>
+
 #include "backends/cpu/rewrites/kernel_parts.h"
 #include "hlo/module.h"
 #include "hlo/printer.h"
@@ -27,6 +29,11 @@ bool KernelCalls::are_on() const {
 }
 
 bool KernelCalls::are_on_for(Value x) { return are_on() || split_axis(x) == 0; }
+
+bool KernelCalls::are_on_for_copies(const Values& values) const {
+  const auto is_replicated = [&](Value x) { return splits_.is_replicated_parameter(x); };
+  return are_on() || (target().has.kernels && std::ranges::all_of(values, is_replicated));
+}
 
 bool KernelCalls::suit(Value x) {
   constexpr int64_t kFewestElements = 2048;  // A call costs more than it saves on a smaller array.

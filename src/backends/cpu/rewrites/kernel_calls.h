@@ -33,7 +33,10 @@ class KernelCalls {
   // Whether it may, or else each device may on its own part of x's first axis.
   bool are_on_for(hlo::Value x);
 
-  // Whether that holds, and x is float32 and large enough.
+  // Whether it may, or else each device may on its own copy of these.
+  bool are_on_for_copies(const hlo::Values& values) const;
+
+  // Whether `are_on_for` holds, and x is float32 and large enough.
   bool suit(hlo::Value x);
 
   // See splits.h.
@@ -50,6 +53,11 @@ class KernelCalls {
   // The first `in_place` results take the memory of the operands at their positions.
   hlo::Values call(Kernel kernel, const hlo::Values& operands, const std::vector<hlo::Type>& results,
                    const hlo::Dims& numbers = {}, size_t in_place = 0);
+
+  // The same, but in a partitioned program every device does all of the work.
+  hlo::Values call_undivided(Kernel kernel, const hlo::Values& operands,
+                             const std::vector<hlo::Type>& results, const hlo::Dims& numbers,
+                             size_t in_place);
 
  private:
   Splits splits_;

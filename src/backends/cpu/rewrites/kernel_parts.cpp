@@ -60,7 +60,10 @@ Division division_of(KernelCalls& kernels, Kernel kernel, const Values& operands
     case Kernel::kSoftmax:
       return {{0}, {0}};
     case Kernel::kColumnSums:
-      return {{0, 0, kWhole}, {kSummed, kSummed}};
+      if (operands[0].rank() == 2) return {{0, 0, kWhole}, {kSummed, kSummed}};
+      return {{0, 0, 0}, {0, 0}};
+    case Kernel::kColumnMoments:  // Only those of a stack of matrices.
+      return {{0}, {0, 0}};
     default:
       fail("{} cannot be divided among devices", kKernelTargets.at(static_cast<size_t>(kernel)));
   }

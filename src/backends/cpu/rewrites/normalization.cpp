@@ -4,7 +4,9 @@
 #include "backends/cpu/rewrites/rewrites.h"
 #include "hlo/channels_last.h"
 #include "hlo/elementwise.h"
+#include "hlo/module.h"
 #include "hlo/shape.h"
+#include "hlo/structured.h"
 
 namespace lazuli::cpu {
 
@@ -29,11 +31,26 @@ Value row_or(double number, Value parameter, Value rows) {
 // A matrix with a column for each channel, or one for each sample, if x lies so and suits the kernels.
 std::optional<Value> as_columns(KernelCalls& kernels, Value x, bool for_each_sample) {
   if (!kernels.suit(x) || is_off(Family::kColumns) || x.size(1) < kNarrowestColumns ||
-      (x.rank() != 2 && !hides_channels_last(x)) || (for_each_sample && !kernels.are_on()))
+      (x.rank() != 2 && !hides_channels_last(x)))
     return std::nullopt;
   const int64_t rows = x.numel() / x.size(1);
   return reshape(to_channels_last(x),
                  for_each_sample ? Dims{x.size(0), rows / x.size(0), x.size(1)} : Dims{rows, x.size(1)});
+}
+
+Values moments_of(KernelCalls& kernels, Value columns) {
+  const Type type{columns.dtype(), pick(columns.dims(), other_axes(columns.rank(), {columns.rank() - 2}))};
+  return kernels.call(Kernel::kColumnMoments, {unwidened(columns)}, {type, type});
+}
+
+// The variance is that within the devices' parts, plus that between them.
+Values moments_of_split(KernelCalls& kernels, Value columns) {
+  const int64_t count = Module::current().partitions();
+  const Values parts =
+      moments_of(kernels, reshape(columns, {count, columns.size(0) / count, columns.size(1)}));
+  const auto mean_of = [&](Value x) { return reduce(x, 0, {0}, std::plus()) / count; };
+  const Value mean = mean_of(parts[0]), offsets = parts[0] - broadcast_to(mean, parts[0].dims());
+  return {mean, mean_of(parts[1] + offsets * offsets)};
 }
 
 }  // namespace
@@ -65,9 +82,8 @@ Values Rewrites::layer_norm_gradient(Value grad, Value rows, Value mean, Value r
 
 Values Rewrites::channel_moments(Value x, bool for_each_sample) {
   const std::optional<Value> columns = as_columns(kernels_, x, for_each_sample);
-  if (!columns || !kernels_.are_on()) return {};
-  return kernels_.call(Kernel::kColumnMoments, {unwidened(*columns)},
-                       std::vector(2, Type{x.dtype(), pick(x.dims(), range(for_each_sample ? 0 : 1, 2))}));
+  if (!columns) return {};
+  return (for_each_sample || kernels_.are_on() ? moments_of : moments_of_split)(kernels_, *columns);
 }
 
 Values Rewrites::channel_gradients(Value grad, Value x, Value mean, Value rstd) {

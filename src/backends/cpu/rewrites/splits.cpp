@@ -12,6 +12,12 @@ void Splits::note(Value x, const Sharding& sharding) {
   const bool is_plain = axis < std::ssize(sharding.tiles()) && x.size(axis) % partitions_ == 0 &&
                         std::ranges::is_sorted(sharding.devices());
   noted_[&x.node()] = is_plain ? axis : kNotSplit;
+  if (sharding.is_manual() || sharding.copies() < partitions_) split_in_any_way_.insert(&x.node());
+}
+
+bool Splits::is_replicated_parameter(Value x) const {
+  while (x.node().op == "stablehlo.optimization_barrier") x = x.node().operands[x.index()];
+  return &Builder::current() == &main_ && x.node().op.empty() && !split_in_any_way_.contains(&x.node());
 }
 
 int64_t Splits::axis_of(Value x) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "hlo/builder.h"
@@ -22,6 +23,9 @@ class Splits {
 
   int64_t axis_of(hlo::Value x);
 
+  // Whether x is a parameter of `main` that every device holds in full. That is no guess.
+  bool is_replicated_parameter(hlo::Value x) const;
+
  private:
   int64_t known_axis(hlo::Value x) const;
   int64_t follow(const hlo::Node& node, size_t result) const;
@@ -30,6 +34,7 @@ class Splits {
   const hlo::Builder& main_;
   int64_t partitions_;
   std::unordered_map<const hlo::Node*, int64_t> noted_;
+  std::unordered_set<const hlo::Node*> split_in_any_way_;
   std::vector<hlo::Dims> axes_;  // For each result of the nodes so far.
 };
 
