@@ -339,7 +339,9 @@ def test_batch_norm(shape):
     check("column_moments column_sums", normalize, torch.randn(shape) + 3, *torch.randn(2, shape[-1]))
 
 
-@pytest.mark.parametrize(("shape", "groups"), [((3, 11, 13, 24), 4), ((2, 40, 40, 9), 9), ((2, 5, 6, 7, 16), 1)])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 11, 13, 24), 4), ((2, 40, 40, 9), 9), ((2, 5, 6, 7, 16), 1)]
+)
 def test_group_norm_of_channels_that_lie_last(shape, groups):
     def normalize(x, weight, bias):
         return F.group_norm(x.movedim(-1, 1), groups, weight, bias)

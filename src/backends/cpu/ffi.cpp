@@ -66,7 +66,7 @@ std::vector<Array> arrays_of(const Buffers& buffers, size_t count) {
 }
 
 std::span<const int64_t> numbers_of(const ffi::Dictionary& attributes) {
-  if (attributes.size() == 0) return {};
+  if (!attributes.contains("numbers")) return {};
   const auto numbers = *attributes.get<ffi::Span<const int64_t>>("numbers");
   return {numbers.begin(), numbers.size()};
 }
@@ -81,7 +81,7 @@ std::unique_ptr<ffi::Ffi> bind_kernel(Routine routine) {
                 ffi::ThreadPool threads) {
         const auto error = error_of([&] {
           routine({arrays_of(operands, operands.size()), arrays_of(results, results.size()),
-                   numbers_of(attributes), Pool(threads)});
+                   numbers_of(attributes), Pool(threads, attributes.contains("partitioned"))});
         });
         return error ? to_ffi(*error) : ffi::Error::Success();
       });

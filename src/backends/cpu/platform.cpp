@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/kernels/pool.h"
 #include "base/cgroup.h"
 #include "base/process.h"
 #include "base/settings.h"
@@ -26,6 +27,7 @@ void size_pool(int64_t ranks, int64_t devices) {
   const int64_t neighbours =
       ranks > 1 && settings::is_set("LOCAL_WORLD_SIZE") ? settings::integer("LOCAL_WORLD_SIZE") : ranks;
   const int64_t share = process::cores() / neighbours, least = devices > 1 ? 2 * devices : 1;
+  if (devices > 1) Pool::share_cores(share, devices);
   if (ranks == 1 && !cgroup::limits().cores && share >= least) return;
   setenv("PJRT_NPROC", fmt::to_string(std::max(share, least)).c_str(), /*replace=*/0);
 }

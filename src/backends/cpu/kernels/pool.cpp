@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <limits>
 #include <memory>
 #include <thread>
 
@@ -18,6 +19,8 @@ namespace {
 constexpr int64_t kSmallestTask = int64_t{1} << 16;
 // More tasks than threads, since a thread may be busy with another part of the program.
 constexpr int64_t kTasksPerThread = 4;
+
+std::atomic<int64_t> shared_cores = std::numeric_limits<int64_t>::max(), sharing_devices = 1;
 
 template <typename Function>
 Function* from_torch(const char* name) {
@@ -125,7 +128,17 @@ class Board {
 
 }  // namespace
 
-Pool::Pool(xla::ffi::ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.num_threads(), 1)) {}
+Pool::Pool(xla::ffi::ThreadPool& pool, bool is_partitioned)
+    : pool_(pool),
+      threads_(std::clamp<int64_t>(is_partitioned ? cores_for_each_device() : shared_cores.load(), 1,
+                                   std::max<int64_t>(pool.num_threads(), 1))) {}
+
+int64_t Pool::cores_for_each_device() { return shared_cores / sharing_devices; }
+
+void Pool::share_cores(int64_t cores, int64_t devices) {
+  shared_cores = cores;
+  sharing_devices = devices;
+}
 
 void Pool::run(int64_t count, const std::function<void(int64_t)>& task) const {
   const auto job = std::make_shared<Job>(count, &task);

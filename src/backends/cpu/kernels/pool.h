@@ -14,7 +14,12 @@ namespace lazuli::cpu {
 
 class Pool {
  public:
-  explicit Pool(xla::ffi::ThreadPool& pool);
+  // A kernel of a partitioned program runs on all the devices at once, and so gets a share of the cores.
+  Pool(xla::ffi::ThreadPool& pool, bool is_partitioned);
+
+  // For a process with several devices, whose pool may have more threads than there are cores.
+  static void share_cores(int64_t cores, int64_t devices);
+  static int64_t cores_for_each_device();
 
   int64_t threads() const { return threads_; }
 

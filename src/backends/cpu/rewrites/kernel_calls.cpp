@@ -68,17 +68,25 @@ std::string foreign_call_attributes(std::string_view target, const Dims& numbers
                     "operand_tuple_indices = []>",
                     results.size() == 1 ? "" : std::to_string(i), i));
   }
+  std::vector<std::string> config;
+  if (!numbers.empty()) config.push_back(array_attribute("numbers", numbers));
+  if (Module::current().partitions() > 1) config.emplace_back("partitioned = true");
   return fmt::format(
       "call_target_name = \"{}\", api_version = 4 : i32, backend_config = {{{}}}, {}, output_operand_aliases "
       "= [{}]",
-      target, numbers.empty() ? "" : array_attribute("numbers", numbers),
+      target, fmt::join(config, ", "),
       layout_attributes(row_major_layouts(types_of(operands)), row_major_layouts(results)),
       fmt::join(aliases, ", "));
 }
 
 Values KernelCalls::call(Kernel kernel, const Values& operands, const std::vector<Type>& results,
                          const Dims& numbers, size_t in_place) {
-  if (!are_on()) return call_on_parts(*this, kernel, operands, results, numbers);
+  return are_on() ? call_undivided(kernel, operands, results, numbers, in_place)
+                  : call_on_parts(*this, kernel, operands, results, numbers);
+}
+
+Values KernelCalls::call_undivided(Kernel kernel, const Values& operands, const std::vector<Type>& results,
+                                   const Dims& numbers, size_t in_place) {
   has_few_rows_ |= kernel == Kernel::kFewRowsMatmul;
   const std::string_view target = kKernelTargets.at(static_cast<size_t>(kernel));
   return results_of(

@@ -1,4 +1,5 @@
 #include "backends/cpu/rewrites/rewrites.h"
+#include "backends/cpu/kernels/pool.h"
 #include "backends/cpu/rewrites/origins.h"
 #include "hlo/barrier.h"
 #include "hlo/channels_last.h"
@@ -28,6 +29,10 @@ void Rewrites::fit_options(pjrt::Options& options) const {
   // Devices that run one of its fusions at once race to build it, and its workers hold threads that a
   // collective needs.
   if (highest_reduced_rank_ > kHighestXnnpackRank || is_partitioned_) options.erase(kXnnpackOption);
+  // XLA would split each loop over the whole pool, and the devices' threads would then take one another's
+  // cores.
+  if (is_partitioned_ && Pool::cores_for_each_device() <= 1)
+    compile::disable_passes(options, "cpu-parallel-task-assigner");
   // Its matmuls flush subnormals anyway, and these instructions round much faster.
   if (kernels_.multiplies_bfloat16()) allow_bfloat16_instructions(options);
 }
