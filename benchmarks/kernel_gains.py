@@ -1,4 +1,4 @@
-"""What each of the CPU's kernels gains in a training step that uses it: the time without it over the time with."""
+"""What each of the CPU's kernels gains in a step that uses it: the time without it over the time with."""
 
 import argparse
 
@@ -12,6 +12,7 @@ KERNELS = {
     "llama": ["attention"],
     "moe": ["grouped_matmul"],
     "bert": ["random_bits"],
+    "token": ["few_rows", "few_queries", "replace_slices", "sums_of_squares", "argmax"],
 }
 
 
@@ -22,9 +23,9 @@ def main() -> None:
     options = parser.parse_args()
     print(processor())
     for workload in options.workloads:
-        jobs = [
-            Job(workload, "xla", settings={"LAZULI_KERNELS_OFF": name}) for name in ["", *KERNELS[workload]]
-        ]
+        # Recording would take most of a decoding step.
+        job = Job(workload, "captured", trains=False) if workload == "token" else Job(workload, "xla")
+        jobs = [job._replace(settings={"LAZULI_KERNELS_OFF": name}) for name in ["", *KERNELS[workload]]]
         with_all, *others = map(best_of, in_turns(jobs, options.rounds))
         for name, without in zip(KERNELS[workload], others, strict=True):
             print(f"{name:16}{workload:12}{without.step_seconds / with_all.step_seconds:.2f}x", flush=True)

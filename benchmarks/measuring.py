@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from workloads import BUILDERS, FROM_TRANSFORMERS, LARGE_BUILDERS, Workload
+from workloads import ALL_BUILDERS, FROM_TRANSFORMERS, Workload
 
 # `cached` has a persistent cache, and `captured` runs the step through `capture`.
 WAYS = ["eager", "inductor", "xla", "cached", "captured"]
@@ -133,7 +133,7 @@ def measure(job: Job) -> Measurement:
     torch.manual_seed(0)
     _take_peak_megabytes()
     idle = _take_peak_megabytes()
-    step = _step_of(job, (BUILDERS | LARGE_BUILDERS)[job.workload](**job.sizes))
+    step = _step_of(job, ALL_BUILDERS[job.workload](**job.sizes))
 
     def seconds_per_step(steps: int) -> float:
         start = time.perf_counter()

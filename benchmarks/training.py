@@ -19,7 +19,7 @@ from measuring import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
-from workloads import BUILDERS, LARGE_BUILDERS
+from workloads import ALL_BUILDERS, BUILDERS
 
 AUTOCAST = "-bf16"
 
@@ -30,7 +30,7 @@ def grouped_flops(x: torch.Size, y: torch.Size, *args: object, **kwargs: object)
 
 def flops_of(workload: str, trains: bool) -> int:
     """Those of its matmuls and convolutions in their direct form, with causal attention in full."""
-    model, batch = (BUILDERS | LARGE_BUILDERS)[workload]()
+    model, batch = ALL_BUILDERS[workload]()
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped_flops})
     # The counter does not see into the CPU's fused attention and LSTM.
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), counter:
@@ -64,7 +64,7 @@ def draw_chart(results: dict[str, dict[str, Measurement]], path: Path) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=BUILDERS | LARGE_BUILDERS, default=list(BUILDERS))
+    parser.add_argument("--workloads", nargs="+", choices=ALL_BUILDERS, default=list(BUILDERS))
     parser.add_argument(
         "--ways",
         nargs="+",

@@ -234,6 +234,41 @@ def lora() -> Workload:
     return model, batch
 
 
+class CachedAttention(nn.Module):
+    """One new token attends to a static cache, and goes into its last place."""
+
+    keys: Tensor
+    values: Tensor
+    place: Tensor
+
+    def __init__(self, batch: int, heads: int, length: int, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, 3 * width, bias=False)
+        for name in "keys", "values":
+            self.register_buffer(name, torch.randn(batch, heads, length, width // heads))
+        self.register_buffer("place", torch.tensor([length - 1]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.project(x).view(len(x), 3, self.keys.size(1), 1, -1).unbind(1)
+        keys = self.keys.index_copy_(2, self.place, key)
+        values = self.values.index_copy_(2, self.place, value)
+        return functional.scaled_dot_product_attention(query, keys, values).flatten(1)
+
+
+class Greedy(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.argmax(super().forward(input), -1).sum()
+
+
+def token(batch: int = 1, depth: int = 24, width: int = 256, vocabulary: int = 32768) -> Workload:
+    """Its forward pass is a step of greedy decoding."""
+    layers: list[nn.Module] = [nn.Embedding(vocabulary, width)]
+    for _ in range(depth):
+        layers.append(Residual(nn.RMSNorm(width), CachedAttention(batch, 4, 128, width)))
+        layers.append(Residual(nn.RMSNorm(width), nn.Linear(width, width, bias=False), nn.SiLU()))
+    return Greedy(*layers, nn.Linear(width, vocabulary, bias=False)), (torch.randint(vocabulary, (batch,)),)
+
+
 class Product(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return (input @ self.weight).sum()
@@ -250,9 +285,11 @@ BUILDERS: dict[str, Callable[..., Workload]] = {
 }
 FROM_TRANSFORMERS = {"distilgpt2", "bert", "llama", "vit", "convnext", "moe", "lora"}
 
-# The others would leave an accelerator waiting for the host.
-LARGE_BUILDERS: dict[str, Callable[..., Workload]] = {
+# These run only when named. The large ones are for an accelerator, which the usual ones would leave waiting.
+ALL_BUILDERS: dict[str, Callable[..., Workload]] = {
+    **BUILDERS,
     "matmul": matmul,
+    "token": token,
     "gpt_large": lambda: gpt(depth=12, width=768, length=512, vocabulary=32768, heads=12),
     "resnet_large": lambda: resnet((64, 128, 256, 512), batch=128, pixels=64),
 }
