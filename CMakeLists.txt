@@ -77,7 +77,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${streaming}/avx512_pairs.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v4 -mavx512bf16)
 endif()
 
-set_property(SOURCE ${dense}/avx2.cpp ${dense}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -fvect-cost-model=dynamic)
+# At -O2, GCC otherwise vectorizes only the loops whose length it knows.
+set_property(SOURCE ${dense}/avx2.cpp ${dense}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS
+  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
 
 # Lowerings run once for each new shape, so they are built for size, which takes half the time.
 target_compile_options(lower PRIVATE $<$<CONFIG:Release>:-Os>)

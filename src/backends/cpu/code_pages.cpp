@@ -26,9 +26,9 @@ int release_if_same(dl_phdr_info* loaded, size_t /*size*/, void* library) {
   for (const ElfW(Phdr) & segment : std::span(loaded->dlpi_phdr, loaded->dlpi_phnum)) {
     const uintptr_t start = loaded->dlpi_addr + segment.p_vaddr;
     const uintptr_t first = (start + page - 1) / page * page, end = (start + segment.p_filesz) / page * page;
-    if (segment.p_type == PT_LOAD && (segment.p_flags & PF_W) == 0 && first < end)
-      madvise(reinterpret_cast<void*>(first), end - first,
-              MADV_DONTNEED);  // NOLINT(performance-no-int-to-ptr)
+    if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) != 0 || first >= end) continue;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the loader gives addresses as integers.
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
   }
   return 1;
 }

@@ -92,8 +92,7 @@ class Editor {
     const int64_t start = add(timer(kStartTimerTarget));
     const int64_t root = add(work + number_field(kControlPredecessors, start));
     add(timer(kStopTimerTarget) + number_field(kOperands, start) + number_field(kControlPredecessors, root) +
-        bytes_field(kConfig,
-                    fmt::format("{{name = {}}}", hlo::quoted(std::string(instruction.text(kName))))));
+        bytes_field(kConfig, fmt::format("{{name = {}}}", hlo::quoted(instruction.text(kName)))));
     return bytes + number_field(kRootId, root);
   }
 

@@ -5,7 +5,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
 from torch_xla._internal.profiling.timeline import Work
@@ -37,7 +37,7 @@ def _name_of(work: Work) -> str:
 
 
 def _event(name: str, start: float, length: float, is_annotation: bool = False) -> Any:
-    return FunctionEvent(  # type: ignore[no-untyped-call]
+    return FunctionEvent(
         id=-1,
         name=name,
         trace_name=name,
