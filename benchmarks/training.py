@@ -4,6 +4,7 @@ import argparse
 import math
 import statistics
 from pathlib import Path
+from typing import Any
 
 import torch
 from measuring import (
@@ -28,10 +29,20 @@ def grouped_flops(x: torch.Size, y: torch.Size, *args: object, **kwargs: object)
     return 2 * math.prod(x) * y[-1]
 
 
+def convolution_backward_flops(
+    gradient: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **kwargs: object
+) -> int:
+    """PyTorch's formula takes no account of groups."""
+    *_, is_transposed, _padding, _groups, wanted = args
+    return 2 * math.prod(x if is_transposed else gradient) * math.prod(weight[1:]) * int(sum(wanted[:2]))
+
+
 def flops_of(workload: str, trains: bool) -> int:
     """Those of its matmuls and convolutions in their direct form, with causal attention in full."""
     model, batch = ALL_BUILDERS[workload]()
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: grouped_flops})
+    aten = torch.ops.aten
+    formulas = {aten._grouped_mm: grouped_flops, aten.convolution_backward: convolution_backward_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
     # The counter does not see into the CPU's fused attention and LSTM.
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), counter:
         loss = model(*batch)
