@@ -18,13 +18,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from workloads import ALL_BUILDERS, FROM_TRANSFORMERS, Workload
+from workloads import ALL_BUILDERS, FROM_TRANSFORMERS
 
 # `cached` has a persistent cache, and `captured` runs the step through `capture`.
 WAYS = ["eager", "inductor", "xla", "cached", "captured"]
 PYTORCHS_WAYS = WAYS[:2]
 FIRST_STEPS = 4
 SECONDS_PER_BURST = 0.5
+
+Step = Callable[[], torch.Tensor]
 
 ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -84,7 +86,11 @@ def _shard_batch(batch: Sequence[torch.Tensor]) -> None:
         xs.mark_sharding(tensor, xs.get_1d_mesh("data"), ("data", *[None] * (tensor.dim() - 1)))
 
 
-def _step_of(job: Job, workload: Workload) -> Callable[[], torch.Tensor]:
+def step_of(job: Job) -> Step:
+    _import_all(job)
+    torch.backends.cudnn.allow_tf32 = False  # The xla device computes in full float32 too.
+    torch.manual_seed(0)
+    workload = ALL_BUILDERS[job.workload](**job.sizes)
     device = job.device if job.way in PYTORCHS_WAYS else "xla"
     model = workload[0].to(device).train(job.trains)
     batch = tuple(tensor.to(device) for tensor in workload[1])
@@ -126,29 +132,32 @@ def _replays() -> int:
     return (torch_xla and torch_xla.debug.metrics.counter_value("Replay")) or 0
 
 
+def seconds_per_step(step: Step, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        loss = step()
+    loss.item()
+    return (time.perf_counter() - start) / steps
+
+
+def settle(step: Step) -> float:
+    """Steps are replayed while their program compiles. Returns a step's seconds once that is over."""
+    replays, latest = -1, 0.0
+    while replays != (replays := _replays()):
+        latest = seconds_per_step(step, 2)
+    return latest
+
+
 def measure(job: Job) -> Measurement:
     """In this process."""
     _import_all(job)
-    torch.backends.cudnn.allow_tf32 = False  # The xla device computes in full float32 too.
-    torch.manual_seed(0)
     _take_peak_megabytes()
     idle = _take_peak_megabytes()
-    step = _step_of(job, ALL_BUILDERS[job.workload](**job.sizes))
-
-    def seconds_per_step(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            loss = step()
-        loss.item()
-        return (time.perf_counter() - start) / steps
-
-    first = sum(seconds_per_step(1) for _ in range(FIRST_STEPS))
-    # Steps are replayed while their program compiles.
-    replays, latest = -1, 0.0
-    while replays != (replays := _replays()):
-        latest = seconds_per_step(2)
+    step = step_of(job)
+    first = sum(seconds_per_step(step, 1) for _ in range(FIRST_STEPS))
+    latest = settle(step)
     peak = _take_peak_megabytes()
-    best = min(seconds_per_step(max(2, round(SECONDS_PER_BURST / latest))) for _ in range(3))
+    best = min(seconds_per_step(step, max(2, round(SECONDS_PER_BURST / latest))) for _ in range(3))
     steady = _take_peak_megabytes()
     return Measurement(best, first, max(peak, steady) - idle, steady - idle)
 

@@ -260,13 +260,14 @@ class Greedy(nn.Sequential):
         return torch.argmax(super().forward(input), -1).sum()
 
 
-def token(batch: int = 1, depth: int = 24, width: int = 256, vocabulary: int = 32768) -> Workload:
-    """Its forward pass is a step of greedy decoding."""
+def token(batch: int = 8, depth: int = 24, width: int = 256, vocabulary: int = 32768) -> Workload:
+    """Its forward pass is a step of greedy decoding, in bfloat16."""
     layers: list[nn.Module] = [nn.Embedding(vocabulary, width)]
     for _ in range(depth):
         layers.append(Residual(nn.RMSNorm(width), CachedAttention(batch, 4, 128, width)))
         layers.append(Residual(nn.RMSNorm(width), nn.Linear(width, width, bias=False), nn.SiLU()))
-    return Greedy(*layers, nn.Linear(width, vocabulary, bias=False)), (torch.randint(vocabulary, (batch,)),)
+    model = Greedy(*layers, nn.Linear(width, vocabulary, bias=False))
+    return model.bfloat16(), (torch.randint(vocabulary, (batch,)),)
 
 
 class Product(nn.Linear):
