@@ -375,7 +375,7 @@ def test_a_long_column_loses_no_digits():
 def test_softmax_and_cross_entropy():
     x, labels = torch.randn(37, 1001) * 5, torch.randint(1001, (37,))
     x[:, 0], labels[labels == 0], labels[3] = -math.inf, 1, -100
-    check("softmax", lambda x, labels: F.cross_entropy(x, labels) + x.softmax(1), x, labels)
+    check("", lambda x, labels: F.cross_entropy(x, labels) + x.softmax(1), x, labels)
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
@@ -432,8 +432,8 @@ def test_kernels_can_be_turned_off_by_name():
     program = """
         import torch, torch_xla.core.xla_model as xm
         x = torch.ones(64, 64).to("xla")
-        text = xm.get_stablehlo([(x @ x).softmax(1).sum(0)])
-        print(*(f"lazuli_{name}" in text for name in ("matmul", "softmax", "column_sums")))
+        text = xm.get_stablehlo([torch.layer_norm(x @ x, [64]).sum(0)])
+        print(*(f"lazuli_{name}" in text for name in ("matmul", "layer_norm", "column_sums")))
     """
     assert run_python(program, LAZULI_KERNELS_OFF="matmul, columns").stdout == "False True False\n"
     with pytest.raises(AssertionError, match="LAZULI_KERNELS_OFF names 'matmuls', which is none of matmul, "):

@@ -132,8 +132,6 @@ class Rewrites {
     return {};
   }
 
-  virtual Value softmax(Value /*x*/, const Dims& /*axes*/, bool /*gives_logarithm*/) { return {}; }
-
   // Over the rows of a matrix: the result, the means and the reciprocals of the deviations; and the
   // gradients of the rows, the weight and the bias.
   virtual Values layer_norm(Value /*rows*/, Value /*weight*/, Value /*bias*/, double /*eps*/) { return {}; }

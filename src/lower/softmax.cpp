@@ -1,7 +1,6 @@
 // Softmax, its logarithm, and their gradients.
 #include "lower/softmax.h"
 
-#include "hlo/rewrites.h"
 #include "hlo/sketching.h"
 #include "lower/lowering.h"
 
@@ -15,7 +14,7 @@ Value sum_along(Value x, const Dims& axes) { return unreduce(reduce_sum(x, axes)
 // It may miss a NaN, which is faster, and harmless because the NaN spreads through the sum that follows.
 Value peak(Value x, const Dims& axes) { return reduce(x, lowest(x.dtype()), axes, maximum); }
 
-// As one node, so that the back end is offered the padded softmax.
+// As one node, so that the padding is filled once.
 Value sketch_softmax(Value x, const Dims& axes, Value (*function)(Value, const Dims&)) {
   const auto redo = [=, dtype = x.dtype()](Padded& padded) {
     return Values{function(padded.filled(0, axes, lowest(dtype)), axes)};
@@ -25,14 +24,12 @@ Value sketch_softmax(Value x, const Dims& axes, Value (*function)(Value, const D
 
 Value softmax_of(Value x, const Dims& axes) {
   if (is_sketching()) return sketch_softmax(x, axes, softmax_of);
-  if (const Value own = rewrites().softmax(x, axes, /*gives_logarithm=*/false); own.defined()) return own;
   const Value powers = exp(x - unreduce(peak(x, axes), x.dims(), axes));
   return powers * unreduce(1 / reduce_sum(powers, axes), x.dims(), axes);
 }
 
 Value log_softmax_of(Value x, const Dims& axes) {
   if (is_sketching()) return sketch_softmax(x, axes, log_softmax_of);
-  if (const Value own = rewrites().softmax(x, axes, /*gives_logarithm=*/true); own.defined()) return own;
   const Value shifted = x - unreduce(peak(x, axes), x.dims(), axes);
   return shifted - unreduce(log(reduce_sum(exp(shifted), axes)), x.dims(), axes);
 }

@@ -103,7 +103,11 @@ def test_adam_calls_its_kernel_only_on_replicated_parameters(spec):
 @pytest.mark.parametrize(
     ("build", "options", "kernels"),
     [
-        (gpt, {"depth": 1, "width": 32, "length": 16, "vocabulary": 64}, "matmul attention_gradient softmax"),
+        (
+            gpt,
+            {"depth": 1, "width": 32, "length": 16, "vocabulary": 64},
+            "matmul attention_gradient layer_norm",
+        ),
         (resnet, {"widths": (8, 16), "batch": 8, "pixels": 16}, "convolution input_gradient filter_gradient"),
     ],
 )

@@ -215,7 +215,6 @@ constexpr std::array<XLA_FFI_Handler*, kKernelTargets.size()> kHandlers{handle<m
                                                                         handle<few_queries_attention>,
                                                                         handle<layer_norm>,
                                                                         handle<layer_norm_gradient>,
-                                                                        handle<softmax>,
                                                                         handle<argmax>,
                                                                         handle<sums_of_squares>,
                                                                         handle<column_sums>,

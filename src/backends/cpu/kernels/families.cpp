@@ -15,7 +15,7 @@ namespace {
 
 constexpr auto kNames = std::to_array<std::string_view>(
     {"matmul", "grouped_matmul", "few_rows", "convolution", "winograd", "depthwise", "patches", "attention",
-     "few_queries", "layer_norm", "softmax", "columns", "argmax", "sums_of_squares", "adam", "replace_slices",
+     "few_queries", "layer_norm", "columns", "argmax", "sums_of_squares", "adam", "replace_slices",
      "random_bits"});
 
 std::bitset<kNames.size()> read_setting() {

@@ -16,7 +16,6 @@ enum class Family : uint8_t {
   kAttention,
   kFewQueries,
   kLayerNorm,
-  kSoftmax,
   kColumns,
   kArgmax,
   kSumsOfSquares,

@@ -36,7 +36,6 @@ enum class Kernel : uint8_t {
   // Over the rows of a matrix.
   kLayerNorm,          // x, weight, bias, epsilon -> y, mean, 1 / deviation
   kLayerNormGradient,  // gradient, x, mean, 1 / deviation, weight -> x's, the weight's, the bias's
-  kSoftmax,            // Numbers: whether to give the logarithm.
   kArgmax,             // x, which may be bfloat16 -> int64 positions
   kSumsOfSquares,      // Its x may be bfloat16 too.
   // Over the columns of a matrix, or of each in a stack, which may be bfloat16.
@@ -72,7 +71,6 @@ constexpr auto kKernelTargets = std::to_array<std::string_view>({"lazuli_matmul"
                                                                  "lazuli_few_queries_attention",
                                                                  "lazuli_layer_norm",
                                                                  "lazuli_layer_norm_gradient",
-                                                                 "lazuli_softmax",
                                                                  "lazuli_argmax",
                                                                  "lazuli_sums_of_squares",
                                                                  "lazuli_column_sums",

@@ -34,7 +34,6 @@ void attention_gradient(const Call& call);
 void few_queries_attention(const Call& call);
 void layer_norm(const Call& call);
 void layer_norm_gradient(const Call& call);
-void softmax(const Call& call);
 void argmax(const Call& call);
 void sums_of_squares(const Call& call);
 void column_sums(const Call& call);

@@ -57,8 +57,6 @@ Division division_of(KernelCalls& kernels, Kernel kernel, const Values& operands
       return {{0, kWhole, kWhole, kWhole}, {0, 0, 0}};
     case Kernel::kLayerNormGradient:
       return {{0, 0, 0, 0, kWhole}, {0, kSummed, kSummed}};
-    case Kernel::kSoftmax:
-      return {{0}, {0}};
     case Kernel::kColumnSums:
       if (operands[0].rank() == 2) return {{0, 0, kWhole}, {kSummed, kSummed}};
       return {{0, 0, 0}, {0, 0}};

@@ -1,4 +1,4 @@
-// Softmax, layer norm and batch norm on our kernels, which make one pass over memory.
+// Layer norm, batch norm and group norm on our kernels, which make one pass over memory.
 #include <optional>
 
 #include "backends/cpu/rewrites/rewrites.h"
@@ -54,14 +54,6 @@ Values moments_of_split(KernelCalls& kernels, Value columns) {
 }
 
 }  // namespace
-
-Value Rewrites::softmax(Value x, const Dims& axes, bool gives_logarithm) {
-  if (!kernels_.suit(x) || is_off(Family::kSoftmax) || axes != Dims{x.rank() - 1} || x.size(-1) < 16)
-    return {};
-  const Value rows = reshape(x, {x.numel() / x.size(-1), x.size(-1)});
-  return reshape(kernels_.call(Kernel::kSoftmax, {rows}, {rows.type()}, {gives_logarithm ? 1 : 0})[0],
-                 x.dims());
-}
 
 Values Rewrites::layer_norm(Value rows, Value weight, Value bias, double eps) {
   if (!suits_row_kernel(kernels_, rows)) return {};

@@ -46,7 +46,6 @@ class Rewrites final : public LoopGuard {
   Values attention_gradient(const hlo::AttentionOperands& operands, Value grad, Value result,
                             Value logsumexp) override;
 
-  Value softmax(Value x, const Dims& axes, bool gives_logarithm) override;
   Values layer_norm(Value rows, Value weight, Value bias, double eps) override;
   Values layer_norm_gradient(Value grad, Value rows, Value mean, Value rstd, Value weight) override;
   Values channel_moments(Value x, bool for_each_sample) override;
