@@ -20,11 +20,10 @@ Label Label::in(std::string_view op_name) {
   for (size_t first = 0, end = 0; first < op_name.size(); first = end + 1) {
     end = std::min(op_name.find('/', first), op_name.size());
     std::string_view part = op_name.substr(first, end - first);
-    if (part.find('.') == std::string_view::npos) continue;
     const size_t dot = part.rfind('.');
+    if (dot == std::string_view::npos) continue;
     size_t position = 0;
-    if (dot != std::string_view::npos &&
-        std::from_chars(&part[dot] + 1, part.end(), position).ec == std::errc()) {
+    if (std::from_chars(&part[dot] + 1, part.end(), position).ec == std::errc()) {
       label.position = position;
       part = part.substr(0, dot);
     }
