@@ -66,7 +66,7 @@ def run_python(code, **settings):
     done = subprocess.run(
         python_command(code), env=environment(**settings), capture_output=True, text=True, timeout=600
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
