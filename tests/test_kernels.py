@@ -383,7 +383,10 @@ def test_adam(optimizer):
     shapes = [(), (3,), (0, 2), (257, 513), (2, 3, 4, 5)]
     initial = nn.ParameterList(torch.randn(shape) for shape in shapes)
     initial[4].data = initial[4].data.to(memory_format=torch.channels_last)
-    gradients = [[torch.randn(shape) for shape in shapes] for _ in range(3)]
+    # Where the decay cancels a gradient, Adam scales what rounding has left of it up to a whole step.
+    gradients = [
+        [torch.randn(shape).sign() * (1.5 + torch.rand(shape)) for shape in shapes] for _ in range(3)
+    ]
 
     def train(device):
         weights = copy.deepcopy(initial).to(device)
