@@ -16,7 +16,7 @@ using c10::DispatchKey;
 using c10::IValue;
 using torch::jit::Stack;
 
-std::span<IValue> arguments_of(const c10::OperatorHandle& op, Stack& stack) {
+std::span<IValue> arguments_to_cast(const c10::OperatorHandle& op, Stack& stack) {
   return std::span(stack).last(op.schema().arguments().size());
 }
 
@@ -30,7 +30,7 @@ void call_without_autocast(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 void call_in(c10::ScalarType dtype, const c10::OperatorHandle& op, Stack& stack) {
-  for (IValue& argument : arguments_of(op, stack)) {
+  for (IValue& argument : arguments_to_cast(op, stack)) {
     if (argument.isTensor()) {
       argument = at::autocast::cached_cast(dtype, argument.toTensor(), c10::kXLA);
     } else if (argument.isTensorList()) {
@@ -51,12 +51,12 @@ void in_widest_dtype(const c10::OperatorHandle& op, Stack* stack) {
   const auto is_wider = [&](const IValue& value) {
     return is_eligible(value) && value.toTensor().scalar_type() != lower;
   };
-  call_in(std::ranges::any_of(arguments_of(op, *stack), is_wider) ? c10::kFloat : lower, op, *stack);
+  call_in(std::ranges::any_of(arguments_to_cast(op, *stack), is_wider) ? c10::kFloat : lower, op, *stack);
 }
 
 // For operators with a `dtype` argument, where the caller's own choice stands.
 void with_float32_result(const c10::OperatorHandle& op, Stack* stack) {
-  const auto arguments = arguments_of(op, *stack);
+  const auto arguments = arguments_to_cast(op, *stack);
   IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
   if (dtype.isNone() && is_eligible(arguments[0])) dtype = c10::kFloat;
   call_without_autocast(op, *stack);

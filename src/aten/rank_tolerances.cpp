@@ -15,8 +15,8 @@ namespace {
 
 using at::Tensor;
 using Tolerance = std::optional<Tensor>;
-using Function = Tensor (*)(const Tensor& a, const Tolerance& absolute, const Tolerance& relative,
-                            bool hermitian);
+using WithTolerances = Tensor (*)(const Tensor& a, const Tolerance& absolute, const Tolerance& relative,
+                                  bool hermitian);
 
 bool is_wide(const Tensor& a) { return c10::toRealValueType(a.scalar_type()) == c10::kDouble; }
 
@@ -25,7 +25,7 @@ Tensor as_tolerance(double number, const Tensor& a) {
 }
 
 // The relative one defaults to the rounding error, unless there is an absolute one.
-template <Function kFunction>
+template <WithTolerances kFunction>
 Tensor with_defaults(const Tensor& a, const Tolerance& absolute, const Tolerance& relative, bool hermitian) {
   if (a.dim() < 2 || (absolute && absolute->is_complex())) return kFunction(a, absolute, relative, hermitian);
   const Tensor zero = as_tolerance(0, a), given = absolute.value_or(zero);
@@ -35,7 +35,7 @@ Tensor with_defaults(const Tensor& a, const Tolerance& absolute, const Tolerance
   return kFunction(a, given, relative ? *relative : at::where(given.gt(0), zero, rounding), hermitian);
 }
 
-template <Function kFunction>
+template <WithTolerances kFunction>
 Tensor with_numbers(const Tensor& a, std::optional<double> absolute, std::optional<double> relative,
                     bool hermitian) {
   const auto held = [&](std::optional<double> number) {
@@ -44,7 +44,7 @@ Tensor with_numbers(const Tensor& a, std::optional<double> absolute, std::option
   return kFunction(a, held(absolute), held(relative), hermitian);
 }
 
-constexpr Function kRank = with_defaults<at::native::linalg_matrix_rank>;
+constexpr WithTolerances kRank = with_defaults<at::native::linalg_matrix_rank>;
 
 // These two are the spellings from before there were two tolerances.
 Tensor pinv_with_rcond(const Tensor& a, double rcond, bool hermitian) {

@@ -238,10 +238,10 @@ void prepare_destination(const Operator& op, const Call& call, const at::Tensor&
   for (const at::Tensor* operand : call.operands) at::assert_no_partial_overlap(destination, *operand);
 }
 
-using Tensors = c10::SmallVector<at::Tensor, 4>;
+using Results = c10::SmallVector<at::Tensor, 4>;
 
-Tensors result_tensors(const Operator& op, Arguments arguments, const Call& call, const Plan& plan) {
-  Tensors results;
+Results result_tensors(const Operator& op, Arguments arguments, const Call& call, const Plan& plan) {
+  Results results;
   for (const auto& layout : plan.layouts) {
     if (!op.destinations.empty()) {
       results.push_back(arguments[op.destinations[results.size()]].toTensor());
@@ -256,7 +256,7 @@ Tensors result_tensors(const Operator& op, Arguments arguments, const Call& call
   return results;
 }
 
-void append(const Operator& op, const Call& call, const Plan& plan, const Tensors& results) {
+void append(const Operator& op, const Call& call, const Plan& plan, const Results& results) {
   using Data = c10::SmallVector<tape::DatumRef, 8>;
   runtime::Device::Recording recording(call.device());
   Data operands;
@@ -279,7 +279,7 @@ void append(const Operator& op, const Call& call, const Plan& plan, const Tensor
   }
 }
 
-void push_results(const Operator& op, Tensors& results, torch::jit::Stack& stack) {
+void push_results(const Operator& op, Results& results, torch::jit::Stack& stack) {
   const auto& returns = op.handle.schema().returns();
   // An operator that only mutates may still return its first argument.
   if (results.empty() && returns.size() == 1 && returns[0].alias_info() != nullptr) {
@@ -306,7 +306,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   if (call.element) check_fits(*call.element, to_torch(plan->op->result_types[0].dtype));
 
   call.device().flush_if_step_ended();
-  Tensors results = result_tensors(op, arguments, call, *plan);
+  Results results = result_tensors(op, arguments, call, *plan);
   call.draw_seed();
   append(op, call, *plan, results);
   op.counter->add();

@@ -21,7 +21,7 @@ runtime::Device& spread_device(const Tensors& tensors) {
   return device;
 }
 
-void check_fits(const hlo::Sharding& sharding, const Tensor& tensor) {
+void check_sharding_fits(const hlo::Sharding& sharding, const Tensor& tensor) {
   require(std::ssize(sharding.tiles()) == tensor.dim(), ErrorKind::kValue,
           "the sharding has {} dimensions, but the tensor has the shape {}", sharding.tiles().size(),
           tensor.sizes().vec());
@@ -53,7 +53,7 @@ void pass_on(const Tensor& source, const Tensor& fresh, bool only_if_marked) {
 
 void mark_sharding(const Tensor& tensor, const ShardingRef& sharding) {
   runtime::Device& device = spread_device({tensor});
-  check_fits(*sharding, tensor);
+  check_sharding_fits(*sharding, tensor);
   Recording recording(device);
   cell_of(tensor).mark_sharding(recording, view_of(tensor), sharding);
 }
@@ -135,7 +135,7 @@ Tensors shard_as(const Tensor& first, const Tensor& second) {
 
 Tensor to_manual(const Tensor& tensor, const ShardingRef& sharding) {
   runtime::Device& device = spread_device({tensor});
-  check_fits(*sharding, tensor);
+  check_sharding_fits(*sharding, tensor);
   Recording recording(device);
   const tape::TypedDatum whole = value_of(recording, tensor);
   return tensor_of(device, recording,
@@ -145,7 +145,7 @@ Tensor to_manual(const Tensor& tensor, const ShardingRef& sharding) {
 
 Tensor from_manual(const Tensor& tensor, const ShardingRef& sharding, const hlo::Dims& dims) {
   runtime::Device& device = spread_device({tensor});
-  check_fits(*sharding, tensor);
+  check_sharding_fits(*sharding, tensor);
   require(std::ssize(dims) == tensor.dim() && tensor.sizes() == sharding->shard_dims(dims), ErrorKind::kValue,
           "shards of shape {} in {} tiles do not make up the shape {}", tensor.sizes().vec(),
           sharding->tiles(), dims);

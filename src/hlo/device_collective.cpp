@@ -27,9 +27,9 @@ Collective among_partitions(Collective collective) {
 }
 
 // Builds what one device does with its own array.
-class Emitter {
+class DeviceEmitter {
  public:
-  explicit Emitter(const Collective& collective)
+  explicit DeviceEmitter(const Collective& collective)
       : collective_(among_partitions(collective)), size_(std::ssize(collective.groups.at(0))) {}
 
   Value run(Value x) const {
@@ -165,14 +165,14 @@ Value on_own_array(const Collective& collective, Value x, const Type& type,
 
 Value among_devices(const Collective& collective, Value x, const Type& type) {
   if (collective.kind == Kind::kBroadcast && are_known_to_agree(collective.groups, x, type)) return x;
-  return on_own_array(collective, x, type, [&](Value own) { return Emitter(collective).run(own); });
+  return on_own_array(collective, x, type, [&](Value own) { return DeviceEmitter(collective).run(own); });
 }
 
 Value agreed_on(const std::vector<Dims>& groups, Value x, const Type& type, const std::string& message) {
   if (are_known_to_agree(groups, x, type)) return x;
   const Collective broadcast{.kind = Kind::kBroadcast, .groups = groups};
   return on_own_array(broadcast, x, type, [&](Value own) {
-    const Value first = Emitter(broadcast).run(own);
+    const Value first = DeviceEmitter(broadcast).run(own);
     fault_if((own != first) & ((own == own) | (first == first)), ErrorKind::kValue, message);
     return first;
   });

@@ -14,7 +14,7 @@ namespace lazuli::hlo {
 namespace {
 
 constexpr Forms kConstant = 1 << 0;
-constexpr Forms kBroadcast = 1 << 1;
+constexpr Forms kBroadcastConstant = 1 << 1;
 constexpr Forms kMask = 1 << 2;     // Converted from bool.
 constexpr Forms kShifted = 1 << 3;  // x + constant.
 constexpr Forms kScaled = 1 << 4;   // x * constant.
@@ -54,7 +54,7 @@ constexpr auto kHazards = std::to_array<Hazard>({
     // x * mask to select(mask, x, 0), which drops NaN.
     {kMultiply, kEither, kMask},
     // (x * C) * D to x * (C * D), and likewise for y * D and for a broadcast.
-    {kMultiply, kEither, kScaled, kConstant | kScaled | kBroadcast},
+    {kMultiply, kEither, kScaled, kConstant | kScaled | kBroadcastConstant},
     // exp(x) * exp(y) to exp(x + y), sqrt(x) * sqrt(x) to x, and rsqrt(x) * rsqrt(x) to 1 / x.
     {kMultiply, kFirst, kExponential, kExponential},
     {kMultiply, kFirst, kRoot, kRoot},
@@ -89,7 +89,7 @@ bool may_be_constant(Value x) { return (x.node().forms & kConstant) != 0; }
 // The forms that an operation has by its name.
 Forms own_forms(std::string_view op) {
   static const auto& forms =
-      *new std::unordered_map<std::string_view, Forms>{{"stablehlo.broadcast_in_dim", kBroadcast},
+      *new std::unordered_map<std::string_view, Forms>{{"stablehlo.broadcast_in_dim", kBroadcastConstant},
                                                        {kMultiply, kProduct | kPlainProduct},
                                                        {"stablehlo.reduce", kAfterSum},
                                                        {"stablehlo.dot_general", kAfterSum},
@@ -150,7 +150,7 @@ Forms forms_from_operands(const Node& node) {
   }
   if (node.op == "stablehlo.convert" && operands[0].dtype() == DType::kBool) any |= kMask;
   if (passes_first_on(node)) return forms_of(operands[0]);
-  const Forms shared = all & (kConstant | kBroadcast);
+  const Forms shared = all & (kConstant | kBroadcastConstant);
   const bool may_pick = node.op == "stablehlo.select" && may_be_constant(operands[0]);
   if (may_pick || only_passes_on(node)) return shared | (any & kAnyComputed);
   return operands.size() == 2 ? shared | forms_beside_constant(node) : shared;
@@ -166,8 +166,9 @@ Value hidden(Value x, Value witness) {
 Forms forms_beside(Value x, Value other) {
   const bool is_spread =
       x.node().op == "stablehlo.broadcast_in_dim" && x.node().operands[0].numel() < x.numel();
-  return is_spread && (forms_of(other) & kBroadcast) == 0 ? forms_of(x) & (kConstant | kBroadcast)
-                                                          : forms_of(x);
+  return is_spread && (forms_of(other) & kBroadcastConstant) == 0
+             ? forms_of(x) & (kConstant | kBroadcastConstant)
+             : forms_of(x);
 }
 
 bool may_hide(Value x) {

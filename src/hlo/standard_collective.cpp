@@ -54,9 +54,9 @@ std::vector<Dims> buckets_of(const Values& operands) {
 }
 
 // Takes and gives matrices, with one row, or one for each member of the group.
-class Emitter {
+class StandardEmitter {
  public:
-  Emitter(const Collective& collective, Value token)
+  StandardEmitter(const Collective& collective, Value token)
       : collective_(collective),
         size_(std::ssize(collective.groups.at(0))),
         groups_(covering_groups(collective.groups, collective.replicas)),
@@ -196,7 +196,7 @@ Values standard_collective(const Collective& collective, const Values& operands)
   const bool has_parts = collective.kind == Kind::kReduceScatter || collective.kind == Kind::kAllToAll;
   const int64_t rows = has_parts ? std::ssize(collective.groups.at(0)) : 1;
 
-  Emitter emitter(collective, operands.back());
+  StandardEmitter emitter(collective, operands.back());
   Values results(arrays.size());
   for (const Dims& bucket : buckets_of(arrays)) {
     Values blocks;

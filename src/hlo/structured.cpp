@@ -145,7 +145,7 @@ Value reduce_extreme(Value x, const Dims& axes, bool is_maximum) {
                             is_maximum ? reduce_max : reduce_min);
   }
   const auto plain = [&] {
-    return reduce(x, (is_maximum ? lowest : highest)(x.dtype()), axes, is_maximum ? maximum : minimum);
+    return hlo::reduce(x, (is_maximum ? lowest : highest)(x.dtype()), axes, is_maximum ? maximum : minimum);
   };
   if (!is_float(x.dtype())) return plain();
   if (is_partitioned())

@@ -142,10 +142,10 @@ Value softshrink(Value x, Scalar limit) {
   return select(abs(only_float(x)) <= limit, 0, x - sign(x) * limit);
 }
 
-void check_limit(Numbers numbers, DType /*dtype*/) {
+void check_activation_limit(Numbers numbers, DType /*dtype*/) {
   require(numbers[1] >= 0, "lambda must be greater or equal to 0, but found to be {}.", *numbers[1]);
 }
-LOWER(softshrink, kPointwise, check_limit);
+LOWER(softshrink, kPointwise, check_activation_limit);
 
 Value shrink_backward(Value grad, Value x, Scalar limit) { return select(abs(x) <= limit, 0, grad); }
 LOWER_AS("hardshrink_backward", shrink_backward, kPointwiseExactly);

@@ -9,28 +9,28 @@
 namespace lazuli::lower {
 namespace {
 
-constexpr int64_t kHeads = 1, kQueries = 2, kKeys = 3;
+constexpr int64_t kHeadAxis = 1, kQueryAxis = 2, kKeyAxis = 3;
 
 // The heads that share a key become an axis of their own, so that no key is repeated.
-Value in_groups(Value x, int64_t key_heads) {
-  if (x.size(kHeads) == key_heads) return x;
-  return reshape(x, {x.size(0), key_heads, x.size(kHeads) / key_heads, x.size(2), x.size(3)});
+Value in_key_groups(Value x, int64_t key_heads) {
+  if (x.size(kHeadAxis) == key_heads) return x;
+  return reshape(x, {x.size(0), key_heads, x.size(kHeadAxis) / key_heads, x.size(2), x.size(3)});
 }
 
 // For a back end's own matmul, the queries that share a key are the rows of one matrix.
-Value as_rows(Value x, int64_t key_heads) {
-  return reshape(x, {x.size(0), key_heads, x.size(kHeads) / key_heads * x.size(2), x.size(3)});
+Value queries_as_rows(Value x, int64_t key_heads) {
+  return reshape(x, {x.size(0), key_heads, x.size(kHeadAxis) / key_heads * x.size(2), x.size(3)});
 }
 
-Value transposed(Value x) { return transpose(x, {0, 1, 3, 2}); }
+Value heads_transposed(Value x) { return transpose(x, {0, 1, 3, 2}); }
 
 // Sums over the last axis of x, which has the queries' heads, and `axis` of y, which has the keys'.
 Value for_each_query(Value x, Value y, int64_t axis) {
-  Value result = x.numel() == 0
-                     ? Value()
-                     : rewrites().matmul(as_rows(x, y.size(kHeads)), axis == 3 ? transposed(y) : y, {});
+  Value result = x.numel() == 0 ? Value()
+                                : rewrites().matmul(queries_as_rows(x, y.size(kHeadAxis)),
+                                                    axis == 3 ? heads_transposed(y) : y, {});
   if (!result.defined()) {
-    const Value groups = in_groups(x, y.size(kHeads));
+    const Value groups = in_key_groups(x, y.size(kHeadAxis));
     result = dot_general(groups, y, {{groups.rank() - 1}, {0, 1}}, {{axis}, {0, 1}});
   }
   return reshape(result, resized(x.dims(), 3, result.size(-1)));
@@ -39,15 +39,16 @@ Value for_each_query(Value x, Value y, int64_t axis) {
 // Sums over all the queries that share a key.
 Value for_each_key(Value x, Value y, int64_t key_heads) {
   if (x.numel() > 0) {
-    const Value own = rewrites().matmul(transposed(as_rows(x, key_heads)), as_rows(y, key_heads), {});
+    const Value own =
+        rewrites().matmul(heads_transposed(queries_as_rows(x, key_heads)), queries_as_rows(y, key_heads), {});
     if (own.defined()) return own;
   }
-  const Value groups = in_groups(x, key_heads);
+  const Value groups = in_key_groups(x, key_heads);
   const DotAxes axes{range(2, groups.rank() - 1), {0, 1}};
-  return dot_general(groups, in_groups(y, key_heads), axes, axes);
+  return dot_general(groups, in_key_groups(y, key_heads), axes, axes);
 }
 
-Value spread(Value of_queries, const Dims& dims) { return unreduce(of_queries, dims, {kKeys}); }
+Value spread_over_keys(Value of_queries, const Dims& dims) { return unreduce(of_queries, dims, {kKeyAxis}); }
 
 }  // namespace
 
@@ -96,17 +97,17 @@ Value BlockAttention::visible(const AttentionOperands& whole, const Block& block
     if (span.own_start.defined()) need(positions >= span.own_start);
     return positions;
   };
-  const Value queries = positions_of(block.queries, kQueries), keys = positions_of(block.keys, kKeys);
+  const Value queries = positions_of(block.queries, kQueryAxis), keys = positions_of(block.keys, kKeyAxis);
   const auto on_axis = [&](Value x, int64_t axis, const Span& span) {
     return broadcast_in_dim(part_of(x, 1, span), scores_.dims(), {0, axis});
   };
   if (whole.is_causal) need(keys <= queries);
   if (whole.query_segments.defined())
-    need(on_axis(whole.query_segments, kQueries, block.queries) ==
-         on_axis(whole.key_segments, kKeys, block.keys));
+    need(on_axis(whole.query_segments, kQueryAxis, block.queries) ==
+         on_axis(whole.key_segments, kKeyAxis, block.keys));
   if (whole.first_keys.defined()) {
-    need(keys >= on_axis(whole.first_keys, kQueries, block.queries));
-    need(keys < on_axis(whole.end_keys, kQueries, block.queries));
+    need(keys >= on_axis(whole.first_keys, kQueryAxis, block.queries));
+    need(keys < on_axis(whole.end_keys, kQueryAxis, block.queries));
   }
   return all;
 }
@@ -121,7 +122,7 @@ Value BlockAttention::rounded(Value x) const {
 }
 
 Value BlockAttention::powers(Value shift) const {
-  return exp(scores_ - spread(select(shift == lowest(shift.dtype()), 0, shift), scores_.dims()));
+  return exp(scores_ - spread_over_keys(select(shift == lowest(shift.dtype()), 0, shift), scores_.dims()));
 }
 
 Value BlockAttention::weighted_values(Value weights) const {
@@ -130,12 +131,12 @@ Value BlockAttention::weighted_values(Value weights) const {
 
 Values BlockAttention::gradients(Value grad, Value logsumexp, Value offset, Value of_logsumexp) const {
   const Value weights = powers(logsumexp), of_weights = dropped(for_each_query(grad, value_, 3));
-  if (!offset.defined()) offset = reduce_sum(weights * of_weights, {kKeys});
+  if (!offset.defined()) offset = reduce_sum(weights * of_weights, {kKeyAxis});
   if (of_logsumexp.defined()) offset = offset - of_logsumexp;
-  const Value of_scores = weights * (of_weights - spread(offset, scores_.dims()));
+  const Value of_scores = weights * (of_weights - spread_over_keys(offset, scores_.dims()));
   const Value of_products =
       rounded((capped_.defined() ? of_scores * (1 - capped_ * capped_) : of_scores) * scale_);
-  const int64_t key_heads = key_.size(kHeads);
+  const int64_t key_heads = key_.size(kHeadAxis);
   return {for_each_query(of_products, key_, 2), for_each_key(of_products, query_, key_heads),
           for_each_key(rounded(dropped(weights)), grad, key_heads), of_scores};
 }

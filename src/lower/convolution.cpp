@@ -24,10 +24,10 @@ Value to_target_order(Value x) { return target().needs.channels_last ? to_channe
 Value from_target_order(Value x) { return target().needs.channels_last ? from_channels_last(x) : x; }
 
 // Its functions take values from `as_operands`.
-class Geometry : ConvolutionGeometry {
+class Convolver : ConvolutionGeometry {
  public:
-  Geometry(Value x, Value weight, const Dims& stride, const Dims& padding, const Dims& dilation,
-           int64_t groups)
+  Convolver(Value x, Value weight, const Dims& stride, const Dims& padding, const Dims& dilation,
+            int64_t groups)
       : ConvolutionGeometry{.groups = groups, .dtype = x.dtype()}, spatial_(range(2, weight.rank())) {
     require(weight.rank() >= 3, "weight should have at least three dimensions");
     require(x.rank() == weight.rank(),
@@ -165,8 +165,8 @@ DType as_operands(std::initializer_list<Value*> operands) {
 Value convolve(Value x, Value weight, Value bias, const Dims& stride, const Dims& padding,
                const Dims& dilation, bool transposed, const Dims& output_padding, int64_t groups) {
   // The transposed kernel takes no bias, and its result must not be rounded before that is added.
-  const Geometry geometry(only_number(transposed && bias.defined() ? widen(x) : x), weight, stride, padding,
-                          dilation, groups);
+  const Convolver geometry(only_number(transposed && bias.defined() ? widen(x) : x), weight, stride, padding,
+                           dilation, groups);
   const DType dtype = as_operands({&x, &weight, &bias});
   const int64_t channels = transposed ? weight.size(1) * groups : weight.size(0);
   require(!bias.defined() || bias.dims() == Dims{channels},
@@ -183,7 +183,7 @@ LOWER_AS("convolution_overrideable", convolve, Strides::kAnyInputFormat, Matmuls
 Values convolution_backward(Value grad, Value x, Value weight, Unused /*bias_sizes*/, const Dims& stride,
                             const Dims& padding, const Dims& dilation, bool transposed,
                             Unused /*output_padding*/, int64_t groups, const Dims& wanted) {
-  const Geometry geometry(x, weight, stride, padding, dilation, groups);
+  const Convolver geometry(x, weight, stride, padding, dilation, groups);
   const DType dtype = as_operands({&grad, &x, &weight});
   Values grads(3);
   if (wanted[0] != 0) {

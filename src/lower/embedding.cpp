@@ -34,7 +34,7 @@ Value embedding_dense_backward(Value grad, AsIs indices, int64_t rows, int64_t p
 LOWER(embedding_dense_backward, Promote::kSame, Strides::kContiguous);
 
 // The values of PyTorch's enum.
-constexpr int64_t kSum = 0, kMean = 1, kMax = 2;
+constexpr int64_t kBagSum = 0, kBagMean = 1, kBagMax = 2;
 
 // With `include_last_offset`, the indices after the last offset get a bag that is out of range.
 Value bag_of_each(Value indices, Value offsets) {
@@ -60,7 +60,7 @@ Values embedding_bag(Value weight, AsIs indices, AsIs offsets, Unused /*scale_gr
           "include_last_offset: number of offsets should be at least 1");
   Value rows = look_up(only_float(weight), indices, ErrorKind::kRuntime);
   if (factors.defined()) {
-    require(mode == kSum && factors.dims() == indices.dims(),
+    require(mode == kBagSum && factors.dims() == indices.dims(),
             "per_sample_weights need mode='sum' and the input's shape {}, but got {}", indices.dims(),
             factors.dims());
     rows = rows * unsqueeze(factors, 1);
@@ -73,9 +73,9 @@ Values embedding_bag(Value weight, AsIs indices, AsIs offsets, Unused /*scale_gr
   const auto results = [&](Value values, Value winners) {
     return Values{values, convert(owners, index), convert(sizes, index), convert(winners, index)};
   };
-  if (mode != kMax) {
+  if (mode != kBagMax) {
     const Value sums = scatter(full(0, bags), at, {0}, rows, std::plus());
-    return results(mode == kMean ? sums / convert(unsqueeze(maximum(sizes, 1), 1), sums.dtype()) : sums,
+    return results(mode == kBagMean ? sums / convert(unsqueeze(maximum(sizes, 1), 1), sums.dtype()) : sums,
                    sizes);
   }
   const Value largest = scatter(full(lowest(bags.dtype), bags), at, {0}, rows, maximum);
@@ -97,12 +97,12 @@ Value embedding_bag_backward(Value grad, AsIs indices, Unused /*offsets*/, AsIs 
                              Value factors, int64_t padding_row) {
   if (sparse) throw Unsupported();  // Its decomposition warns, and asks for the dense gradient.
   const Value size = unsqueeze(sizes, 1);
-  if (mode == kMax) {
+  if (mode == kBagMax) {
     return scatter(full(0, {grad.dtype(), {rows, grad.size(1)}}),
                    coordinates_along(convert(winners, DType::kInt64), 0), {0, 1}, select(size == 0, 0, grad),
                    std::plus());
   }
-  grad = shares(mode == kMean ? grad / convert(maximum(size, 1), grad.dtype()) : grad, owners);
+  grad = shares(mode == kBagMean ? grad / convert(maximum(size, 1), grad.dtype()) : grad, owners);
   if (factors.defined()) grad = grad * unsqueeze(factors, 1);
   return embedding_dense_backward(grad, indices, rows, padding_row, scale_by_frequency);
 }

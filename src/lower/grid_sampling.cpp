@@ -6,7 +6,7 @@ namespace lazuli::lower {
 namespace {
 
 // The values of PyTorch's two enums.
-constexpr int64_t kNearest = 1, kBicubic = 2;
+constexpr int64_t kNearestSample = 1, kBicubicSample = 2;
 constexpr int64_t kZeros = 0, kReflection = 2;
 
 // A quantity, and its derivative by the grid's coordinate.
@@ -29,10 +29,10 @@ struct Sampling {
   std::vector<Tap> taps(Value coordinate, int64_t size) const {
     const double half = static_cast<double>(align_corners ? size - 1 : size) / 2;
     Sloped at{(coordinate + 1) * half - (align_corners ? 0 : 0.5), full(half, coordinate.type())};
-    if (interpolation != kBicubic) at = padded(at, size);
-    if (interpolation == kNearest) return {{round_to_even(at.value), {1.0, 0.0}}};
+    if (interpolation != kBicubicSample) at = padded(at, size);
+    if (interpolation == kNearestSample) return {{round_to_even(at.value), {1.0, 0.0}}};
     const Value left = floor(at.value), t = at.value - left;
-    if (interpolation != kBicubic) return {{left, {1 - t, -at.slope}}, {left + 1, {t, at.slope}}};
+    if (interpolation != kBicubicSample) return {{left, {1 - t, -at.slope}}, {left + 1, {t, at.slope}}};
 
     const Value a = kCubicSharpness;
     std::vector<Tap> all;
@@ -112,7 +112,7 @@ struct GridSampler {
             "with size "
             "{} in its last dimension, but got {} and {}",
             kSpatial + 2, kSpatial, x.dims(), grid.dims());
-    require(kSpatial == 2 || sampling.interpolation != kBicubic,
+    require(kSpatial == 2 || sampling.interpolation != kBicubicSample,
             "bicubic interpolation only supports 4D input");
     const Dims points{grid.size(0), product(pick(grid.dims(), range(1, kSpatial + 1)))},
         one = join(points, {1});

@@ -17,8 +17,8 @@ namespace {
 
 Value counting(int64_t count) { return iota({DType::kInt32, {count}}, 0); }
 
-struct Groups {
-  Groups(Value given_ends, Value start, int64_t rows)
+struct MatrixGroups {
+  MatrixGroups(Value given_ends, Value start, int64_t rows)
       : rows(rows), count(given_ends.size(0)), ends(clamp(convert(given_ends, DType::kInt32), 0, rows)) {
     first = start.defined() ? clamp(convert(reshape(start, {}), DType::kInt32), 0, rows)
                             : constant(int64_t{0}, DType::kInt32);
@@ -49,7 +49,7 @@ struct Groups {
 
 class Blocks {
  public:
-  explicit Blocks(const Groups& groups)
+  explicit Blocks(const MatrixGroups& groups)
       : groups_(groups),
         size_((groups.rows + groups.count - 1) / groups.count),
         count_(std::min(groups.rows, groups.rows / size_ + groups.count)) {
@@ -79,14 +79,14 @@ class Blocks {
     return minimum(reduce_sum(earlier, {1}), groups_.count - 1);
   }
 
-  const Groups& groups_;
+  const MatrixGroups& groups_;
   int64_t size_, count_;
   Value shifts_;  // From each group's rows to their slots.
   Value owners_;
 };
 
 // The axis 0 of x is ragged.
-Value ragged_dot(Value x, Value y, const Groups& groups, const Type& type, std::string_view axes) {
+Value ragged_dot(Value x, Value y, const MatrixGroups& groups, const Type& type, std::string_view axes) {
   if (is_float8(x.dtype())) {
     x = convert(x, DType::kBFloat16);
     y = convert(y, DType::kBFloat16);
@@ -111,7 +111,7 @@ Value grouped_rows(Value x, Value matrices, Value ends, Value start, DType dtype
   check_operands(x, matrices, 3, ends);
   const Type type{dtype, {x.size(0), matrices.size(2)}};
   if (x.numel() == 0 || matrices.numel() == 0) return full(0, type);
-  const Groups groups(ends, start, x.size(0));
+  const MatrixGroups groups(ends, start, x.size(0));
   if (const Value own = rewrites().grouped_rows(x, matrices, groups.bounds()); own.defined())
     return convert(own, dtype);
   if (target().has.ragged_matmuls && !restricts_splits()) {
@@ -132,7 +132,7 @@ Value grouped_sums(Value x, Value y, Value ends, Value start, DType dtype) {
   check_operands(x, y, 2, ends);
   const Type type{DType::kFloat32, {ends.size(0), x.size(0), y.size(1)}};
   if (type.numel() == 0 || y.numel() == 0) return full(0, {dtype, type.dims});
-  const Groups groups(ends, start, y.size(0));
+  const MatrixGroups groups(ends, start, y.size(0));
   if (const Value own = rewrites().grouped_sums(x, y, groups.bounds()); own.defined())
     return convert(own, dtype);
   x = transpose(x, {1, 0});

@@ -8,7 +8,7 @@ namespace lazuli::lower {
 namespace {
 
 // As coordinates along one axis, for hlo::gather and hlo::scatter.
-Value rows_at(Value index, int64_t size) {
+Value as_coordinates(Value index, int64_t size) {
   return unsqueeze(checked_index(only_index(index), size, ErrorKind::kIndex), index.rank());
 }
 
@@ -18,7 +18,8 @@ Value index_select(Value x, int64_t dim, Value index) {
   require(x.rank() > 0 || index.numel() == 1, "Index to scalar can have only 1 value, got {} value(s)",
           index.numel());
   const Value source = at_least_1d(x);
-  const Value picked = move_axis(gather(source, rows_at(flatten(index), source.size(axis)), {axis}), 0, axis);
+  const Value picked =
+      move_axis(gather(source, as_coordinates(flatten(index), source.size(axis)), {axis}), 0, axis);
   return x.rank() == 0 ? reshape(picked, {}) : picked;
 }
 LOWER(index_select, Strides::kContiguous, Overlap::kRefusedWithAll);
@@ -54,7 +55,7 @@ Writer slice_writer(Value x, int64_t dim, Value index, Value source) {
       "source tensor shape {} must match self tensor shape {}, except for having the {} indices' number at "
       "dimension {}",
       source.dims(), x.dims(), index.numel(), axis);
-  const Value rows = rows_at(flatten(index), target[axis]);
+  const Value rows = as_coordinates(flatten(index), target[axis]);
   return [=](Value into, Value updates, const Combiner& combine) {
     if (!updates.weak()) updates = move_axis(at_least_1d(updates), axis, 0);
     return reshape(scatter(at_least_1d(into), rows, {axis}, updates, combine), into.dims());

@@ -177,11 +177,11 @@ bool add_lowering(std::string_view name, auto function, auto... traits) noexcept
 }  // namespace lazuli::lower
 
 #define LAZULI_PASTE(first, second) first##second
-#define LAZULI_LOWERED(line) LAZULI_PASTE(kLoweredOnLine, line)
+#define LAZULI_LOWERED(number) LAZULI_PASTE(kLowered, number)
 
 // LOWER_AS("name", function or lambda, traits...), with the traits of registry.h in any order.
 #define LOWER_AS(...) \
-  [[maybe_unused]] const bool LAZULI_LOWERED(__LINE__) = ::lazuli::lower::detail::add_lowering(__VA_ARGS__)
+  [[maybe_unused]] const bool LAZULI_LOWERED(__COUNTER__) = ::lazuli::lower::detail::add_lowering(__VA_ARGS__)
 #define LOWER(function, ...) LOWER_AS(#function, function __VA_OPT__(, ) __VA_ARGS__)
 
 // LOWER_PAIR("name", Class), for an operator on images and its "name_backward", which are the class's static

@@ -63,7 +63,7 @@ Value update_rest(Value a, Value panel, Value first) {
 }
 
 // Gives the factors and the pivots.
-Values factor_stack(Value a, bool exchanges) {
+Values lu_of_stack(Value a, bool exchanges) {
   const int64_t steps = shorter_side(a);
   const Value unchanged = iota({DType::kInt32, {a.size(0), steps}}, 1) + 1;
   if (a.numel() == 0) return {a, unchanged};
@@ -90,7 +90,7 @@ Values factor_stack(Value a, bool exchanges) {
 // Gives the factors, the pivots and `info`.
 Values factor(Value a, bool exchanges = true) {
   const Dims batch = batch_of(only_matrices(a));
-  const Values found = factor_stack(as_stack(a), exchanges);
+  const Values found = lu_of_stack(as_stack(a), exchanges);
   return {from_stack(found[0], batch), from_stack(found[1], batch),
           from_stack(first_failure(diagonal_of(found[0]) == 0), batch)};
 }

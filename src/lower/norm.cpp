@@ -45,10 +45,10 @@ Value renorm(Value x, double order, int64_t dim, Scalar limit) {
   return x * unreduce(convert(select(norms > limit, limit / (norms + 1e-7), 1), x.dtype()), x.dims(), axes);
 }
 
-void check_limit(Numbers numbers, DType /*dtype*/) {
+void check_norm_limit(Numbers numbers, DType /*dtype*/) {
   require(numbers[3] >= 0, "expected maxnorm to be >= 0 but got {}", *numbers[3]);
 }
-LOWER(renorm, Promote::kSame, Strides::kContiguous, check_limit);
+LOWER(renorm, Promote::kSame, Strides::kContiguous, check_norm_limit);
 
 Value embedding_renorm(Value weight, AsIs indices, Scalar limit, double order) {
   require(weight.rank() == 2, "'weight' must be 2-D");

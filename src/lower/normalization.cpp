@@ -53,7 +53,7 @@ DType parameter_dtype(Value x, const Values& parameters, const Dims& dims) {
 }
 
 // Drops the gradients that nobody wants, and gives the others their dtypes.
-Values gradients(const Values& grads, const Dims& wanted, DType input, DType parameters) {
+Values wanted_gradients(const Values& grads, const Dims& wanted, DType input, DType parameters) {
   Values kept(3);
   for (size_t i = 0; i < 3; ++i) {
     if (wanted[i] != 0) kept[i] = convert(grads[i], i == 0 ? input : parameters);
@@ -127,7 +127,7 @@ Values native_layer_norm_backward(Value grad, Value x, const Dims& normalized, V
   const Values grads = normalize_rows_backward(as_rows(grad, normalized), as_rows(x, normalized), widen(mean),
                                                widen(rstd), weight);
   const DType parameters = weight.defined() ? weight.dtype() : bias.value_or(x.type()).dtype;
-  return gradients(
+  return wanted_gradients(
       {reshape(grads[0], x.dims()), reshape(grads[1], normalized), reshape(grads[2], normalized)}, wanted,
       x.dtype(), parameters);
 }
@@ -196,8 +196,8 @@ Values native_batch_norm_backward(Value grad, Value x, Value weight, Value runni
   const Value factor = weight.defined() ? rstd * widen(weight) : rstd;
   const Value x_grad = training ? standardized_backward(grad, standard, bias_grad, weight_grad, factor, axes)
                                 : grad * unreduce(factor, x.dims(), axes);
-  return gradients({x_grad, weight_grad, bias_grad}, wanted, x.dtype(),
-                   (weight.defined() ? weight : mean).dtype());
+  return wanted_gradients({x_grad, weight_grad, bias_grad}, wanted, x.dtype(),
+                          (weight.defined() ? weight : mean).dtype());
 }
 LOWER(native_batch_norm_backward, Strides::kAnyInputFormat);
 
@@ -212,8 +212,8 @@ LOWER_AS("_batch_norm_with_update", batch_norm_with_update, Strides::kAnyInputFo
 
 // Group normalisation goes by the statistics of each sample's channels, which it then combines. So it never
 // reshapes the image, whose channels may lie last.
-struct Groups {
-  Groups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t count)
+struct ChannelGroups {
+  ChannelGroups(Value x, int64_t batch, int64_t channels, int64_t positions, int64_t count)
       : batch(batch), channels(channels), positions(positions), count(count) {
     require(count > 0 && channels % count == 0,
             "Expected number of channels in input to be divisible by "
@@ -237,7 +237,7 @@ struct Groups {
 
 Values native_group_norm(Value x, Value weight, Value bias, int64_t batch, int64_t channels,
                          int64_t positions, int64_t count, double eps) {
-  const Groups groups(x, batch, channels, positions, count);
+  const ChannelGroups groups(x, batch, channels, positions, count);
   const Value image = groups.image(x);
   const DType saved = parameter_dtype(x, {weight, bias}, {channels});
   const Moments own = channel_moments(image, /*for_each_sample=*/true);
@@ -253,7 +253,7 @@ LOWER(native_group_norm, Strides::kAnyInputFormat);
 Values native_group_norm_backward(Value grad, Value x, Value group_mean, Value group_rstd, Value weight,
                                   int64_t batch, int64_t channels, int64_t positions, int64_t count,
                                   const Dims& wanted) {
-  const Groups groups(x, batch, channels, positions, count);
+  const ChannelGroups groups(x, batch, channels, positions, count);
   const Value image = groups.image(x), mean = groups.for_channels(widen(group_mean)),
               rstd = groups.for_channels(widen(group_rstd));
   const Dims axes = range(2, image.rank());
@@ -265,8 +265,8 @@ Values native_group_norm_backward(Value grad, Value x, Value group_mean, Value g
   const Value x_grad = standardized_backward(affine(grad, weight, {}, other_axes(image.rank(), {1})),
                                              standardized(image, mean, rstd, axes), over_group(sums[0]),
                                              over_group(sums[1]), rstd, axes);
-  return gradients({reshape(x_grad, x.dims()), reduce_sum(sums[1], {0}), reduce_sum(sums[0], {0})}, wanted,
-                   x.dtype(), group_mean.dtype());
+  return wanted_gradients({reshape(x_grad, x.dims()), reduce_sum(sums[1], {0}), reduce_sum(sums[0], {0})},
+                          wanted, x.dtype(), group_mean.dtype());
 }
 LOWER(native_group_norm_backward, Strides::kAnyInputFormat);
 

@@ -21,13 +21,13 @@ enum class Mode : uint8_t {
 };
 using enum Mode;
 
-using Factor = std::optional<double>;
+using ScaleFactor = std::optional<double>;
 
 // Positions are computed in the precision that PyTorch uses, since rounding decides which input is nearest.
 template <typename Real>
 class Resampler {
  public:
-  Resampler(int64_t inputs, int64_t outputs, bool align_corners, Factor factor)
+  Resampler(int64_t inputs, int64_t outputs, bool align_corners, ScaleFactor factor)
       : inputs_(inputs), outputs_(outputs), align_corners_(align_corners), map_(inputs, outputs) {
     if (align_corners) {
       scale_ = outputs > 1 ? static_cast<Real>(inputs - 1) / static_cast<Real>(outputs - 1) : 0;
@@ -114,7 +114,7 @@ class Resampler {
 struct Resampling {
   Mode mode;
   bool align_corners;
-  std::vector<Factor> factors;
+  std::vector<ScaleFactor> factors;
 
   Value forward(Value x, const Dims& sizes) const {
     const std::vector<AxisMap> all = maps(x.dims(), sizes, x.dtype());
@@ -143,7 +143,7 @@ struct Resampling {
       // On images, PyTorch ignores the factor where the size stays or doubles.
       const bool is_plain =
           mode == kNearest && sizes.size() > 1 && (outputs == inputs || outputs == 2 * inputs);
-      const Factor factor = is_plain ? std::nullopt : factors[i];
+      const ScaleFactor factor = is_plain ? std::nullopt : factors[i];
       all.push_back(dtype == DType::kFloat64
                         ? Resampler<double>(inputs, outputs, align_corners, factor).build(mode)
                         : Resampler<float>(inputs, outputs, align_corners, factor).build(mode));
@@ -173,19 +173,19 @@ struct Smooth {
   }
 };
 
-LOWER_PAIR("upsample_nearest1d", Nearest<kNearest, Factor>);
-LOWER_PAIR("upsample_nearest2d", Nearest<kNearest, Factor, Factor>);
-LOWER_PAIR("upsample_nearest3d", Nearest<kNearest, Factor, Factor, Factor>);
-LOWER_PAIR("_upsample_nearest_exact1d", Nearest<kNearestExact, Factor>);
-LOWER_PAIR("_upsample_nearest_exact2d", Nearest<kNearestExact, Factor, Factor>);
-LOWER_PAIR("_upsample_nearest_exact3d", Nearest<kNearestExact, Factor, Factor, Factor>);
-LOWER_PAIR("upsample_linear1d", Smooth<kLinear, Factor>);
-LOWER_PAIR("upsample_bilinear2d", Smooth<kLinear, Factor, Factor>);
-LOWER_PAIR("upsample_trilinear3d", Smooth<kLinear, Factor, Factor, Factor>);
-LOWER_PAIR("upsample_bicubic2d", Smooth<kCubic, Factor, Factor>);
-LOWER_PAIR("_upsample_bilinear2d_aa", Smooth<kAntialiasedLinear, Factor, Factor>);
-LOWER_PAIR("_upsample_bicubic2d_aa", Smooth<kAntialiasedCubic, Factor, Factor>);
-LOWER_PAIR("_upsample_lanczos2d_aa", Smooth<kAntialiasedLanczos, Factor, Factor>);
+LOWER_PAIR("upsample_nearest1d", Nearest<kNearest, ScaleFactor>);
+LOWER_PAIR("upsample_nearest2d", Nearest<kNearest, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("upsample_nearest3d", Nearest<kNearest, ScaleFactor, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("_upsample_nearest_exact1d", Nearest<kNearestExact, ScaleFactor>);
+LOWER_PAIR("_upsample_nearest_exact2d", Nearest<kNearestExact, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("_upsample_nearest_exact3d", Nearest<kNearestExact, ScaleFactor, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("upsample_linear1d", Smooth<kLinear, ScaleFactor>);
+LOWER_PAIR("upsample_bilinear2d", Smooth<kLinear, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("upsample_trilinear3d", Smooth<kLinear, ScaleFactor, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("upsample_bicubic2d", Smooth<kCubic, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("_upsample_bilinear2d_aa", Smooth<kAntialiasedLinear, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("_upsample_bicubic2d_aa", Smooth<kAntialiasedCubic, ScaleFactor, ScaleFactor>);
+LOWER_PAIR("_upsample_lanczos2d_aa", Smooth<kAntialiasedLanczos, ScaleFactor, ScaleFactor>);
 
 }  // namespace
 }  // namespace lazuli::lower

@@ -36,7 +36,7 @@ Value factor_panel(Value panel, Value first) {
 }
 
 // StableHLO's own `cholesky` does not say where it failed. This one has NaN from there on.
-Values factor_stack(Value a) {
+Values cholesky_of_stack(Value a) {
   if (Values own = rewrites().potrf(a); !own.empty()) return own;
   const int64_t size = a.size(1);
   const Panels panels(size);
@@ -55,7 +55,7 @@ Values factor_stack(Value a) {
 Values linalg_cholesky_ex(Value a, bool upper, bool checks) {
   const Dims batch = batch_of(only_matrices(a));
   if (a.numel() == 0) return {a, full(0, {DType::kInt32, batch})};
-  const Values found = factor_stack(as_stack(upper ? transposed(a) : a));
+  const Values found = cholesky_of_stack(as_stack(upper ? transposed(a) : a));
   if (checks) {
     fault_if(found[1] != 0, ErrorKind::kLinAlg,
              "The factorization could not be completed because the input is not positive-definite");

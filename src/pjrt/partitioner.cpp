@@ -71,7 +71,7 @@ struct RegisterArgs {
   Callbacks* callbacks;
 };
 
-struct Extension {
+struct PartitionerExtension {
   PJRT_Extension_Base base;
   PJRT_Error* (*register_partitioner)(RegisterArgs*);
 };
@@ -125,7 +125,7 @@ void propagate_user_sharding(Callbacks* /*callbacks*/, Header* header) { begin_a
 
 bool register_partitioner(const Plugin& plugin, std::string_view name, Partitioner partitioner) {
   const auto* const extension =
-      reinterpret_cast<const Extension*>(plugin.extension(PJRT_Extension_Type_Custom_Partitioner));
+      reinterpret_cast<const PartitionerExtension*>(plugin.extension(PJRT_Extension_Type_Custom_Partitioner));
   if (extension == nullptr) return false;
   static std::mutex mutex;
   static auto& registered = *new std::map<std::pair<const Plugin*, std::string>, Callbacks>;

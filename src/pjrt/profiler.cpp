@@ -6,10 +6,6 @@
 #include "base/protobuf.h"
 
 namespace lazuli::pjrt {
-namespace {
-
-using protobuf::Message;
-using protobuf::number_field;
 
 // No package has the header of PJRT's profiler extension, which declares these.
 struct ErrorArgs {
@@ -39,7 +35,12 @@ struct CollectArgs {
   size_t buffer_size = 0;
 };
 
-struct Extension {
+namespace {
+
+using protobuf::Message;
+using protobuf::number_field;
+
+struct ProfilerExtension {
   PJRT_Extension_Base base;
   const Profiler::Api* api;
 };
@@ -52,7 +53,7 @@ constexpr int kTimestamp = 3, kEvents = 4;                             // XLine
 constexpr int kKind = 1, kOffset = 2, kDuration = 3, kStats = 4;       // XEvent
 constexpr int kText = 5, kReference = 7;                               // XStat
 constexpr int kDisplayName = 4;                                        // XEventMetadata
-constexpr int kKey = 1, kValue = 2;                                    // A map's entry
+constexpr int kEntryKey = 1, kEntryValue = 2;                          // A map's entry
 constexpr int64_t kPicoseconds = 1000;
 
 using Names = std::unordered_map<int64_t, std::string_view>;
@@ -61,11 +62,11 @@ using Names = std::unordered_map<int64_t, std::string_view>;
 Names names_in(const Message& plane, int table) {
   Names names;
   for (const Message& entry : plane.messages(table)) {
-    const Message kind = entry.message(kValue);
+    const Message kind = entry.message(kEntryValue);
     const std::string_view shown = table == kEventKinds ? kind.text(kDisplayName) : "";
     std::string_view name = shown.empty() ? kind.text(kName) : shown;
     if (name.starts_with('%')) name = name.substr(1, name.find(' ') - 1);
-    names.emplace(entry.number(kKey), name);
+    names.emplace(entry.number(kEntryKey), name);
   }
   return names;
 }
@@ -107,8 +108,9 @@ struct Profiler::Api {
 
 std::unique_ptr<Profiler> Profiler::start(const Plugin& plugin) {
   const auto* const extension =
-      reinterpret_cast<const Extension*>(plugin.extension(PJRT_Extension_Type_Profiler));
-  if (extension == nullptr || extension->base.struct_size < sizeof(Extension) || extension->api == nullptr)
+      reinterpret_cast<const ProfilerExtension*>(plugin.extension(PJRT_Extension_Type_Profiler));
+  if (extension == nullptr || extension->base.struct_size < sizeof(ProfilerExtension) ||
+      extension->api == nullptr)
     return nullptr;
   const Api& api = *extension->api;
   const std::string options =

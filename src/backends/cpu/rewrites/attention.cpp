@@ -16,19 +16,19 @@ namespace {
 Value by_position(Value x) { return transpose(x, x.rank() == 4 ? Dims{0, 2, 1, 3} : Dims{0, 2, 1}); }
 
 // The kernels want a key for each head of the query.
-Dims in_groups(Value x, const AttentionOperands& attention) {
+Dims in_head_groups(Value x, const AttentionOperands& attention) {
   const int64_t heads = attention.key.size(1);
   return {x.size(0), heads, attention.query.size(1) / heads, x.size(2), x.size(3)};
 }
 
 Value for_each_head(Value x, const AttentionOperands& attention) {
   if (x.size(1) == attention.query.size(1)) return x;
-  return reshape(broadcast_in_dim(x, in_groups(x, attention), {0, 1, 3, 4}),
+  return reshape(broadcast_in_dim(x, in_head_groups(x, attention), {0, 1, 3, 4}),
                  {x.size(0), attention.query.size(1), x.size(2), x.size(3)});
 }
 
 Value summed_over_groups(Value x, const AttentionOperands& attention) {
-  return x.size(1) == attention.key.size(1) ? x : reduce_sum(reshape(x, in_groups(x, attention)), {2});
+  return x.size(1) == attention.key.size(1) ? x : reduce_sum(reshape(x, in_head_groups(x, attention)), {2});
 }
 
 // The query, key and value, or nothing if the kernels do not suit them.
@@ -40,8 +40,8 @@ Values arrays_for(KernelCalls& kernels, const AttentionOperands& attention) {
 }
 
 // Arrays go as they lie, so that neither a projection's output nor a cache is copied.
-Values with_kernel(KernelCalls& kernels, Kernel kernel, const AttentionOperands& attention,
-                   const Values& arrays, const Values& like) {
+Values attend_with_kernel(KernelCalls& kernels, Kernel kernel, const AttentionOperands& attention,
+                          const Values& arrays, const Values& like) {
   Values operands{constant(attention.scale, DType::kFloat32)};
   Dims numbers{attention.is_causal ? 1 : 0};
   for (const Value array : arrays) {
@@ -65,7 +65,7 @@ Values Rewrites::attention(const AttentionOperands& operands) {
   const Values arrays = arrays_for(kernels_, operands);
   if (arrays.empty()) return {};
   const Value rows = full(0, {DType::kFloat32, pick(operands.query.dims(), {0, 1, 2})});
-  return with_kernel(kernels_, Kernel::kAttention, operands, arrays, {arrays[0], rows});
+  return attend_with_kernel(kernels_, Kernel::kAttention, operands, arrays, {arrays[0], rows});
 }
 
 Values Rewrites::attention_gradient(const AttentionOperands& operands, Value grad, Value result,
@@ -73,8 +73,8 @@ Values Rewrites::attention_gradient(const AttentionOperands& operands, Value gra
   const Values arrays = arrays_for(kernels_, operands);
   if (arrays.empty()) return {};
   const Values grads =
-      with_kernel(kernels_, Kernel::kAttentionGradient, operands,
-                  {widen(grad), arrays[0], arrays[1], arrays[2], widen(result), logsumexp}, arrays);
+      attend_with_kernel(kernels_, Kernel::kAttentionGradient, operands,
+                         {widen(grad), arrays[0], arrays[1], arrays[2], widen(result), logsumexp}, arrays);
   return {grads[0], summed_over_groups(grads[1], operands), summed_over_groups(grads[2], operands)};
 }
 

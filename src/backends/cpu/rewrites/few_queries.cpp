@@ -12,7 +12,7 @@ using namespace hlo;  // NOLINT(google-build-using-namespace): rewrites are writ
 
 namespace {
 
-constexpr int64_t kMostQueries = 8, kFewestElements = 2048;
+constexpr int64_t kMostQueries = 8, kFewestKeyElements = 2048;
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 // x before its heads were repeated for the queries that share them.
@@ -50,7 +50,7 @@ Values attention_of_few_queries(KernelCalls& kernels, const AttentionOperands& a
   without_ranges.first_keys = {};
   const Value query = attention.query;
   if (!kernels.are_on() || is_off(Family::kFewQueries) || !without_ranges.is_ordinary() ||
-      query.size(2) > kMostQueries || attention.key.numel() < kFewestElements ||
+      query.size(2) > kMostQueries || attention.key.numel() < kFewestKeyElements ||
       !is_usual_float(query.dtype()))
     return {};
   Values arrays{with_shared_heads(attention.key), with_shared_heads(attention.value)};

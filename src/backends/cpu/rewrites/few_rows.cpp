@@ -18,7 +18,7 @@ namespace {
 
 // With more, it pays to pack the weights, or to dequantize them first.
 constexpr int64_t kMostRows = 16, kMostRowsForIntegers = 128;
-constexpr int64_t kFewestWeights = 4096, kShortestSide = 32;
+constexpr int64_t kFewestWeights = 4096, kShortestWeightSide = 32;
 
 // See streaming::Weights.
 struct Stored {
@@ -85,7 +85,8 @@ Stored stored_form(Value y) {
   return quantized ? *quantized : Stored{reshape(elements_of(stored), dims), is_transposed};
 }
 
-Value with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t columns, Value bias) {
+Value multiply_with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t columns,
+                           Value bias) {
   const Value rows = reshape(elements_of(x), x.dims());
   const DType dtype = weights.values.dtype();
   const bool is_exact = x.dtype() == DType::kInt32;
@@ -112,10 +113,10 @@ Value with_kernel(KernelCalls& kernels, Value x, const Stored& weights, int64_t 
 
 Value matmul_of_few_rows(KernelCalls& kernels, Value x, Value y, Value bias) {
   if (x.rank() != 2 || y.rank() != 2 || x.dtype() != y.dtype() || x.numel() == 0 ||
-      y.numel() < kFewestWeights || std::min(y.size(0), y.size(1)) < kShortestSide ||
+      y.numel() < kFewestWeights || std::min(y.size(0), y.size(1)) < kShortestWeightSide ||
       (!is_usual_float(x.dtype()) && x.dtype() != DType::kInt32))
     return {};
-  return with_kernel(kernels, x, stored_form(y), y.size(1), bias);
+  return multiply_with_kernel(kernels, x, stored_form(y), y.size(1), bias);
 }
 
 Value Rewrites::int4_matmul(Value x, Value panels, Value scales_and_zeros) {
@@ -123,8 +124,8 @@ Value Rewrites::int4_matmul(Value x, Value panels, Value scales_and_zeros) {
   if (!is_usual_float(x.dtype()) || x.numel() == 0 || group % streaming::kShortestGroup != 0 ||
       (width != 32 && width != 64))
     return {};
-  return with_kernel(kernels_, x, {panels, false, Scaling::kPaired, group, {scales_and_zeros}},
-                     scales_and_zeros.size(1), {});
+  return multiply_with_kernel(kernels_, x, {panels, false, Scaling::kPaired, group, {scales_and_zeros}},
+                              scales_and_zeros.size(1), {});
 }
 
 }  // namespace lazuli::cpu

@@ -14,7 +14,7 @@ using namespace hlo;  // NOLINT(google-build-using-namespace): rewrites are writ
 namespace {
 
 // Smaller matrices, and single columns, are faster in the loops that XLA makes.
-bool suits_kernel(Value x, Value y) {
+bool suits_matmul_kernel(Value x, Value y) {
   constexpr int64_t kFewestMultiplications = 4096, kShortestSide = 4;
   const Dims batch = range(0, x.rank() - 2);
   return widened(x.dtype()) == DType::kFloat32 && y.dtype() == x.dtype() && y.rank() >= 2 && x.numel() > 0 &&
@@ -73,7 +73,7 @@ Value Rewrites::matmul(Value x, Value y, Value bias) {
   const bool may_call =
       kernels_.are_on() || kernels_.split_axis(x) != kNotSplit || kernels_.split_axis(y) != kNotSplit;
   if (const Value streamed = matmul_of_few_rows(kernels_, x, y, bias); streamed.defined()) return streamed;
-  if (!may_call || is_off(Family::kMatmul) || !suits_kernel(x, y)) return {};
+  if (!may_call || is_off(Family::kMatmul) || !suits_matmul_kernel(x, y)) return {};
   // A call of ATen's bfloat16 kernel takes as long as so many multiplications in float32.
   constexpr int64_t kFewestInBFloat16 = int64_t{1} << 23;
   const DType native = kernels_.matmul_dtype(x.dtype());

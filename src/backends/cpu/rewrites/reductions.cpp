@@ -51,7 +51,7 @@ Value sum_in_stages(Value x, Dims axes, double zero) {
   } else {
     axes.pop_back();
   }
-  return sum_in_stages(reduce(x, zero, {axis}, std::plus()), axes, -zero);
+  return sum_in_stages(hlo::reduce(x, zero, {axis}, std::plus()), axes, -zero);
 }
 
 // As in the RMS norm of a few rows, where starting XNNPACK takes longer than the sum.
@@ -89,8 +89,9 @@ Value Rewrites::sum(Value x, const Dims& axes) {
 
 // XNNPACK would drop NaN from a plain maximum, so it is spelled out.
 Value Rewrites::float_extreme(Value x, const Dims& axes, bool is_maximum) {
-  return reduce(x, (is_maximum ? lowest : highest)(x.dtype()), axes,
-                [&](Value a, Value b) { return select((is_maximum ? a > b : a < b) | is_nan(a), a, b); });
+  return hlo::reduce(x, (is_maximum ? lowest : highest)(x.dtype()), axes, [&](Value a, Value b) {
+    return select((is_maximum ? a > b : a < b) | is_nan(a), a, b);
+  });
 }
 
 // XLA's own is a scalar loop.
