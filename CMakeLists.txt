@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.25)
 project(lazuli LANGUAGES CXX)
 
 option(LAZULI_WERROR "Treat warnings as errors" OFF)
+# Most of a file's build goes on parsing the same headers and instantiating the same templates.
+option(CMAKE_UNITY_BUILD "Compile the files of a folder together. Off, one changed file rebuilds sooner" ON)
 option(LAZULI_CPP_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -17,12 +19,23 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # Without these, it caches nothing that uses a precompiled header.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
-                                  "${CCACHE}")
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
 endif()
 
 include(cmake/Dependencies.cmake)
+
+# Joins up to 18 files of a folder into one unit. Larger units leave cores idle, and need several GiB each.
+function(compile_by_folder target)
+  set_property(TARGET ${target} PROPERTY UNITY_BUILD_MODE GROUP)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    list(LENGTH earlier_in_${folder} position)
+    list(APPEND earlier_in_${folder} "${source}")
+    math(EXPR unit "${position} / 18")
+    set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${folder}_${unit})
+  endforeach()
+endfunction()
 
 # A layer is a folder of src, and its name is the folder's with _ for /. It is reached through a link in a folder
 # of its own, so that it can include only the layers that it names. Object libraries, because operators register
@@ -35,6 +48,7 @@ function(add_layer path)
   endif()
   file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   add_library(${name} OBJECT ${sources})
+  compile_by_folder(${name} ${sources})
   set(folder "${PROJECT_BINARY_DIR}/include/${name}")
   cmake_path(GET path PARENT_PATH parent)
   file(MAKE_DIRECTORY "${folder}/${parent}")
@@ -69,8 +83,8 @@ set_property(SOURCE ${loops} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> -
 # Each of these is for one set of instructions. Elsewhere than on x86 they are all the portable one.
 set(streaming src/backends/cpu/streaming)
 set(dense src/backends/cpu/dense)
-list(APPEND loops ${streaming}/avx2.cpp ${streaming}/avx512.cpp ${streaming}/avx512_pairs.cpp ${dense}/avx2.cpp
-     ${dense}/avx512.cpp)
+set_property(SOURCE ${streaming}/avx2.cpp ${streaming}/avx512.cpp ${streaming}/avx512_pairs.cpp ${dense}/avx2.cpp
+             ${dense}/avx512.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${streaming}/avx2.cpp ${dense}/avx2.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v3)
   set_property(SOURCE ${streaming}/avx512.cpp ${dense}/avx512.cpp PROPERTY COMPILE_OPTIONS -march=x86-64-v4)
@@ -84,8 +98,6 @@ set_property(SOURCE ${dense}/avx2.cpp ${dense}/avx512.cpp APPEND PROPERTY COMPIL
 # Lowerings run once for each new shape, so they are built for size, which takes half the time.
 target_compile_options(lower PRIVATE $<$<CONFIG:Release>:-Os>)
 target_compile_options(bindings PRIVATE $<$<CONFIG:Release>:-Os>)
-
-include(cmake/PrecompiledHeaders.cmake)
 
 add_library(_XLAC MODULE)
 get_property(layers GLOBAL PROPERTY layers)
@@ -101,6 +113,7 @@ install(FILES "${PROJECT_BINARY_DIR}/_build_info.py" DESTINATION torch_xla)
 
 if(LAZULI_CPP_TESTS)
   enable_testing()
+  set(CMAKE_UNITY_BUILD OFF)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/plugins/strict EXCLUDE_FROM_ALL) # For clang-tidy. The tests build their own.
 endif()

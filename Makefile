@@ -102,7 +102,9 @@ lint: $(VENV)/.installed $(VENV)/.group-test $(VENV)/.group-lint
 	mypy
 	lint-imports --no-cache --no-logo
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	python .ci/tidy_changed.py $(BUILD)
+	@cmake -B $(BUILD)/by-file -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_UNITY_BUILD=OFF -DLAZULI_CPP_TESTS=ON >/dev/null
+	python .ci/tidy_changed.py $(BUILD)/by-file
 
 format: $(VENV)/.group-lint
 	@ruff check --fix-only --quiet
@@ -153,7 +155,7 @@ $(VENV)/.extra-%: pyproject.toml $(VENV)/.created
 # Again if the build folder is gone.
 $(VENV)/.installed: $(VENV)/.group-build $(if $(wildcard $(BUILD)/build.ninja),,FORCE)
 	@echo "Building Lazuli, which takes a few minutes the first time"
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD) \
+	$(BIN)/pip install --verbose --no-build-isolation --no-deps --editable . --config-settings build-dir=$(BUILD) \
 	  --config-settings cmake.define.LAZULI_WERROR=$(if $(CI),ON,OFF)
 	@touch $@
 
