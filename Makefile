@@ -21,7 +21,9 @@ ON_ANY_MESH := $(addprefix tests/spmd/test_,$(addsuffix .py,kernels_on_parts lin
 SHARE ?= 1/1
 CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-padded test-processes test-kernels test-gpu test-tpu sanitize lint format bench wheel clean FORCE
+.PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-padded test-processes \
+  test-kernels test-docs test-wheel test-versions test-patches test-gpu test-tpu sanitize lint format bench docs wheel \
+  sdist clean FORCE
 
 build: $(VENV)/.installed
 	@cmake --build $(BUILD) --target _XLAC
@@ -30,11 +32,11 @@ build: $(VENV)/.installed
 # make demo TEXT=my-book.txt. The shell reads the name from the environment, so that any name is safe.
 demo: export DEMO_TEXT := $(value TEXT)
 unexport TEXT
-demo: build $(VENV)/.group-demo
-	@python examples/train_gpt.py $${DEMO_TEXT:+--} $${DEMO_TEXT:+"$$DEMO_TEXT"}
+demo: build
+	@python -m torch_xla.demo $${DEMO_TEXT:+--} $${DEMO_TEXT:+"$$DEMO_TEXT"}
 
 # The same script, compiled for an H100 that need not be there.
-plan: build $(VENV)/.group-demo $(VENV)/.extra-cuda-compiler
+plan: build $(VENV)/.extra-cuda-compiler
 	@$(WITH_CUDA_COMPILER) python -m torch_xla.plan --target h100 examples/train_gpt.py
 
 test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda-compiler)

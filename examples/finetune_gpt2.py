@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 import torch
-from text_file import UnusableText, read_text
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -19,6 +18,8 @@ from transformers import (
     Trainer,
     TrainingArguments,
 )
+
+from torch_xla.demo.text_file import UnusableText, read_text
 
 Rows = list[dict[str, torch.Tensor]]
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 from finetune_gpt2 import load_rows, positive
-from text_file import UnusableText
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_xla
+from torch_xla.demo.text_file import UnusableText
 from torch_xla.experimental.offloading import offload_optimizer_state
 
 

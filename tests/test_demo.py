@@ -1,21 +1,24 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import text_file
 from support import environment
-from text_file import UnusableText, read_text
-from train_gpt import load_text
 
-DEMO = Path(__file__).parents[1] / "examples" / "train_gpt.py"
+from torch_xla.demo import text_file
+from torch_xla.demo.text_file import UnusableText, read_text
+from torch_xla.demo.training import load_text
+
 TEXT = "Le café était fermé.\nÇa ne fait rien.\n" * 20
 
 
 def run_demo(*arguments):
     return subprocess.run(
-        [sys.executable, DEMO, *arguments], env=environment(), capture_output=True, text=True
+        [sys.executable, "-m", "torch_xla.demo", *arguments],
+        cwd="/",
+        env=environment(),
+        capture_output=True,
+        text=True,
     )
 
 
@@ -29,10 +32,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert read_text(path) == TEXT
 
 
-def test_a_character_cut_by_the_size_limit_does_not_change_the_encoding(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_file, "MAX_BYTES", 5)
-    (tmp_path / "text").write_text("ééé", encoding="utf-8")
-    assert read_text(tmp_path / "text") == "éé"
+@pytest.mark.parametrize("position", [0, 7, 8, len(TEXT)])
+@pytest.mark.parametrize("text", [TEXT, "The quick brown fox jumps.\n" * 30], ids=["French", "ASCII"])
+def test_a_stray_nul_does_not_change_the_encoding(tmp_path, text, position):
+    (tmp_path / "text").write_text(text[:position] + "\0" + text[position:], encoding="utf-8")
+    assert read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_a_character_cut_by_the_size_limit_does_not_change_the_encoding(tmp_path, monkeypatch, encoding):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding)
+    for limit in range(500, 540):
+        monkeypatch.setattr(text_file, "MAX_BYTES", limit)
+        text = read_text(tmp_path / "text")
+        assert len(text) > 100 and TEXT.startswith(text)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +54,7 @@ def test_a_character_cut_by_the_size_limit_does_not_change_the_encoding(tmp_path
         (b"", "is empty"),
         (b"\xef\xbb\xbf\r\n", "is empty"),
         (b"hello", "too short"),
-        (b"\0\0\1\2" * 99, "not a text"),
+        pytest.param(bytes(range(256)) * 9, "not a text", id="binary"),
     ],
 )
 def test_an_unusable_file_is_named_with_its_fault(tmp_path, contents, message):
