@@ -1,5 +1,16 @@
 cmake_minimum_required(VERSION 3.25)
-project(lazuli LANGUAGES CXX)
+project(lazuli LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  message(FATAL_ERROR "Lazuli cannot be built, because there is no C++ compiler: install g++ 12 or later, or a wheel.")
+endif()
+enable_language(CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "Lazuli cannot be built, because g++ is ${CMAKE_CXX_COMPILER_VERSION}: name 12 or later in CXX.")
+endif()
 
 option(LAZULI_WERROR "Treat warnings as errors" OFF)
 # Most of a file's build goes on parsing the same headers and instantiating the same templates.
@@ -73,8 +84,7 @@ add_layer(backends/tpu runtime)
 add_layer(backends backends_cpu backends_cuda backends_tpu)
 add_layer(bindings backends Python::Module torch_python)
 
-set_property(SOURCE src/compile/disk_cache.cpp PROPERTY COMPILE_DEFINITIONS
-                                                      LAZULI_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+set_property(SOURCE src/compile/disk_cache.cpp PROPERTY COMPILE_DEFINITIONS LAZULI_VERSION="${LAZULI_VERSION}")
 
 target_link_libraries(backends_cpu PRIVATE ffi_headers)
 # The loops of the kernels and the collectives need these to be vectorised. None of them changes a result.
@@ -107,7 +117,7 @@ target_link_options(_XLAC PRIVATE -Wl,--as-needed)
 set_target_properties(_XLAC PROPERTIES PREFIX "" SUFFIX ".${Python_SOABI}.so")
 
 file(CONFIGURE OUTPUT _build_info.py CONTENT
-     "VERSION = \"@SKBUILD_PROJECT_VERSION_FULL@\"\nTORCH_VERSION = \"@TORCH_VERSION@\"\n" @ONLY)
+     "VERSION = \"@LAZULI_VERSION@\"\nTORCH_VERSION = \"@TORCH_VERSION@\"\n" @ONLY)
 install(TARGETS _XLAC LIBRARY DESTINATION torch_xla)
 install(FILES "${PROJECT_BINARY_DIR}/_build_info.py" DESTINATION torch_xla)
 

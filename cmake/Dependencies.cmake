@@ -1,5 +1,8 @@
 # Everything comes from the Python environment that runs the build.
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "Lazuli cannot be built, because ${Python_EXECUTABLE} has no headers: install python3-dev, or a wheel.")
+endif()
 find_package(Threads REQUIRED)
 
 # -D<variable>=... takes the place of a package that is not installed.
@@ -13,12 +16,19 @@ function(python_value variable code)
   set(${variable} "${value}" PARENT_SCOPE)
 endfunction()
 
-python_value(TORCH_VERSION "metadata.version('torch')")
-python_value(TORCH_DIR "metadata.distribution('torch').locate_file('torch')")
-# conda keeps the headers with the environment's others.
-python_value(PYTHON_PREFIX "__import__('sys').prefix")
-find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h PATHS "${TORCH_DIR}/include" "${PYTHON_PREFIX}/include"
-          NO_DEFAULT_PATH NO_CACHE REQUIRED)
+# The user's own, which an installer may have hidden from this Python, or else -DTORCH_DIR and -DTORCH_VERSION.
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/installed_torch.py" "${TORCH_DIR}"
+                        "${TORCH_VERSION}"
+                OUTPUT_VARIABLE torch ERROR_VARIABLE refusal RESULT_VARIABLE has_failed)
+if(has_failed)
+  message(FATAL_ERROR "${refusal}")
+endif()
+string(JSON TORCH_VERSION GET "${torch}" version)
+string(JSON TORCH_DIR GET "${torch}" folder)
+string(JSON TORCH_INCLUDE_DIR GET "${torch}" headers)
+string(JSON LAZULI_VERSION GET "${torch}" lazuli)
+message(STATUS "Building against torch ${TORCH_VERSION} in ${TORCH_DIR}")
+
 python_value(CPU_PLUGIN "next((package.locate_file('xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so') \
                                for package in metadata.distributions(name='xla-cpu-pjrt')), '')")
 

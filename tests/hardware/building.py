@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -33,16 +32,14 @@ def build(folder: Path, deadline: float) -> Path:
     tree = folder / f"{sys.implementation.cache_tag}-torch-{version('torch')}"
     site, log = tree / "site", folder / "build.log"
     tree.mkdir(parents=True, exist_ok=True)
-    metadata = runpy.run_path(str(ROOT / "cmake" / "torch_metadata.py"))["dynamic_metadata"]
     definitions = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_MAKE_PROGRAM": ninja,
         "Python_EXECUTABLE": sys.executable,
-        "SKBUILD_PROJECT_VERSION_FULL": metadata({"dependencies": []}, {})["version"],
     }
     arguments = [f"-D{name}={value}" for name, value in definitions.items()]
     arguments += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-    print(f"Building, which takes about 12 minutes of one core the first time. The log is {log}", flush=True)
+    print(f"Building, which takes about 7 minutes of one core the first time. The log is {log}", flush=True)
     log.write_text("")
     _run([cmake, "-G", "Ninja", "-S", ROOT, "-B", tree, *arguments], log, deadline)
     _run([cmake, "--build", tree, "--target", "_XLAC"], log, deadline)
