@@ -20,16 +20,41 @@ from torch_xla._internal.replicas import rank_main, world
 DEVICE_FILES = Path("/dev")
 
 
+# By the major version of CUDA: where the plugins are, and the toolkit's folder with the math library.
+_LIBRARIES = {
+    13: [
+        ("jax_plugins", "xla_cuda13/xla_cuda_plugin.so"),
+        ("xla_plugins", "xla_cuda13_pjrt/xla_gpu_pjrt.so"),
+    ],
+    12: [("jax_plugins", "xla_cuda12/xla_cuda_plugin.so")],
+}
+_NVVM = {13: "cu13/nvvm", 12: "cuda_nvcc/nvvm"}
+
+
+def torch_cuda_major() -> int:
+    """13 for a build of PyTorch without CUDA, which any plugin may stand beside."""
+    return int((torch.version.cuda or "13").partition(".")[0])
+
+
+def extra_to_install() -> str:
+    """Another major version's cuDNN and NCCL would overwrite PyTorch's, whose files have the same names."""
+    return "cuda12" if torch_cuda_major() == 12 else "cuda"
+
+
+def installed_plugin() -> tuple[str, int]:
+    """The library and its major version of CUDA, which is PyTorch's if there is a choice. Empty if there is none."""
+    majors = sorted(_LIBRARIES, key=lambda major: major != torch_cuda_major())
+    found = ((packaged_file(*place), major) for major in majors for place in _LIBRARIES[major])
+    return next((each for each in found if each[0]), ("", majors[0]))
+
+
 def installed_library() -> str:
-    """Empty if there is none."""
-    return packaged_file("jax_plugins", "xla_cuda13/xla_cuda_plugin.so") or packaged_file(
-        "xla_plugins", "xla_cuda13_pjrt/xla_gpu_pjrt.so"
-    )
+    return installed_plugin()[0]
 
 
 def installed_toolkit() -> str:
     """The folder with the assembler and the math library that XLA compiles with. Empty if there is none."""
-    nvvm = packaged_file("nvidia", "cu13/nvvm")
+    nvvm = packaged_file("nvidia", _NVVM[installed_plugin()[1]])
     return nvvm and str(Path(nvvm).parent)
 
 
@@ -50,7 +75,10 @@ class CudaPlugin(DevicePlugin):
     def library_path(self) -> str:
         library = installed_library()
         if not library:
-            raise not_installed("CUDA", "'.[cuda]' in Lazuli's source folder, which brings jax-cuda13-pjrt")
+            package = f"jax-cuda{installed_plugin()[1]}-pjrt"
+            raise not_installed(
+                "CUDA", f"'.[{extra_to_install()}]' in Lazuli's source folder, which brings {package}"
+            )
         try:
             ctypes.CDLL("libcuda.so.1")
         except OSError as error:

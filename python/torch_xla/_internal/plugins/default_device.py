@@ -21,7 +21,8 @@ def mention_idle_accelerator() -> None:
         _say("Lazuli runs on the CPU. To use this machine's TPU, run: pip install libtpu")
     elif cuda.has_visible_gpu():
         _say(
-            "Lazuli runs on the CPU. To use this machine's GPU, install its `cuda` extra and set PJRT_DEVICE=CUDA."
+            "Lazuli runs on the CPU. To use this machine's GPU, "
+            f"install its `{cuda.extra_to_install()}` extra and set PJRT_DEVICE=CUDA."
         )
 
 
