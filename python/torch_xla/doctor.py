@@ -1,17 +1,18 @@
-"""Prints versions, plugins and devices, and checks the chosen device: `python -m torch_xla.doctor`.
+"""Prints what a bug report needs, and checks the chosen device: `python -m torch_xla.doctor`.
 
-The exit status is 1 if the device does not start or a check fails.
+The report has versions, the machine's accelerators and driver, settings, plugins and devices. The exit status is 1 if
+the chosen device does not start or one of its checks fails.
 """
 
 import argparse
 import copy
 import difflib
-import importlib.metadata
 import os
 import platform
 import re
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,11 @@ import torch_xla
 from torch_xla import _XLAC, runtime
 from torch_xla._build_info import TORCH_VERSION
 from torch_xla._internal.base import settings
+from torch_xla._internal.checkup import cpu, cuda, packages, tpu
 from torch_xla._internal.plugins import registry, starting
 from torch_xla.debug import metrics
 
-_PACKAGES = ("xla-cpu-pjrt", "jax-cuda13-pjrt", "xla-cuda13-pjrt", "libtpu", "numpy")
-_PREFIXES = ("PJRT_", "XLA_", "LAZULI_", "PT_XLA_", "TPU_", "CUDA_VISIBLE_DEVICES")
+_PREFIXES = ("PJRT_", "XLA_", "LAZULI_", "PT_XLA_", "TPU_", "LIBTPU_", "NCCL_", "CUDA_VISIBLE_DEVICES")
 # The report is meant to be pasted in public.
 _SECRET = re.compile("token|secret|password|credential|key", re.IGNORECASE)
 
@@ -33,11 +34,24 @@ Rows = Iterable[tuple[str, object]]
 
 def _versions() -> Rows:
     yield "Lazuli", f"{torch_xla.__version__}, built for torch {TORCH_VERSION}"
-    yield "torch", torch.__version__
+    yield (
+        "torch",
+        f"{torch.__version__}, "
+        + (f"with CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"),
+    )
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
-    for package in _PACKAGES:
-        for distribution in importlib.metadata.distributions(name=package):
-            yield package, distribution.version
+    yield "installed in", Path(torch_xla.__file__).parent
+    yield from packages.rows()
+
+
+def _hardware() -> Rows:
+    """What keeps an accelerator from being used is a failure only if that accelerator was asked for."""
+    for device_type, rows in ("CPU", cpu.rows), ("CUDA", cuda.rows), ("TPU", tpu.rows):
+        for name, text in rows():
+            yield (
+                name,
+                text if device_type == registry.requested_type() else text.replace("FAILED", "WARNING"),
+            )
 
 
 def _settings() -> Rows:
@@ -190,6 +204,10 @@ def main() -> int:
     """Prints the report, and returns the exit status."""
     argparse.ArgumentParser("python -m torch_xla.doctor", description=__doc__).parse_args()
     _print_section("Versions", _versions())
+    try:
+        _print_section("Hardware", _hardware())
+    except ValueError as error:  # A bad setting, which must not hide the rest.
+        _print_row("settings", f"FAILED: {error}")
     _print_section("Settings", list(_settings()) or [("none", "")])
     _print_section("Plugins", _plugins())
     os.environ["LAZULI_COMPILE"] = "always"  # A replay would check PyTorch, and not the plugin.

@@ -1,0 +1,1 @@
+"""What the doctor finds out about the machine, without starting a device."""
