@@ -10,6 +10,7 @@ os.environ.update(LAZULI_BUCKETS="never", LAZULI_BACKGROUND_COMPILE="0")
 os.environ.update(plugin_under_test.settings(device_count=2))
 
 import pytest
+import rotation
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -27,7 +28,9 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--share", metavar="I/N", help="run the Ith of N shares of the tests, which together are all"
+        "--share",
+        metavar="I/N",
+        help="run the Ith of N shares of the tests, which together are all; with `any` for I, the commit chooses",
     )
     parser.addoption(
         "--replay",
@@ -41,6 +44,10 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_report_header():
+    return f"TEST_ROTATION={rotation.SEED} chooses the same quick cases again"
+
+
 def pytest_configure(config):
     if config.getoption("pad"):
         os.environ["LAZULI_BUCKETS"] = "always"
@@ -50,6 +57,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     share, _, shares = (config.getoption("share") or "1/1").partition("/")
+    if share == "any" and shares.isdecimal() and int(shares):
+        share = str(rotation.share_that_is_due(int(shares)))
     if not (share.isdecimal() and shares.isdecimal() and 1 <= int(share) <= int(shares)):
         raise pytest.UsageError(f"--share must be like 2/8, but is {config.getoption('share')}")
 

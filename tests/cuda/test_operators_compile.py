@@ -4,6 +4,7 @@ import functools
 import random
 
 import pytest
+import rotation
 import torch
 from operators import exceptions
 from operators.opinfo import calls_of, entries_for, on_device, tensors_in
@@ -52,8 +53,10 @@ def batches(dtype):
 
 def batch_cases():
     for name in ["float32", *OTHER_DTYPES]:
-        for number, entries in enumerate(batches(getattr(torch, name))):
-            marks = [] if (name, number) == ("float32", 0) else [pytest.mark.slow]
+        all_batches = batches(getattr(torch, name))
+        due = rotation.share_that_is_due(len(all_batches)) - 1
+        for number, entries in enumerate(all_batches):
+            marks = [] if (name, number) == ("float32", due) else [pytest.mark.slow]
             yield pytest.param(getattr(torch, name), entries, id=f"{name}-{number}", marks=marks)
 
 

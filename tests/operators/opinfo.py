@@ -8,6 +8,7 @@ import sys
 import warnings
 
 import pytest
+import rotation
 import torch
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal import common_device_type, common_methods_invocations, common_utils
@@ -39,11 +40,10 @@ def entries_for(dtype):
 
 
 def cases(check, entries, quick_share):
-    """Parameters for pytest. A seeded share of them is quick, and the listed exceptions must fail."""
-    draw = random.Random(check)
+    """Parameters for pytest. A share that the commit chooses is quick, and the listed exceptions must fail."""
     parameters = []
     for entry in entries:
-        marks = [] if draw.random() < quick_share else [pytest.mark.slow]
+        marks = [] if rotation.is_due(f"{check} {entry.full_name}", quick_share) else [pytest.mark.slow]
         if reason := exceptions.reason(check, entry.full_name):
             marks.append(pytest.mark.xfail(reason=reason, strict=True))
         parameters.append(pytest.param(entry, id=entry.full_name, marks=marks))
