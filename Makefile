@@ -132,8 +132,17 @@ bench: build $(VENV)/.group-test $(VENV)/.group-bench $(addprefix $(VENV)/.extra
 	$(WITH_CUDA_COMPILER) python benchmarks/sharded_programs.py
 	$(WITH_CUDA_COMPILER) python benchmarks/memory_plans.py
 
-wheel: $(VENV)/.installed
-	pip wheel --no-build-isolation --no-deps --wheel-dir dist --config-settings build-dir=$(BUILD) .
+docs: build $(VENV)/.group-docs
+	mkdocs build --strict --site-dir build/site
+
+# make wheel TORCH=2.16. It needs a glibc as new as this machine's; .github/workflows/release.yml builds for older ones.
+wheel: $(VENV)/.installed $(VENV)/.group-release
+	rm -rf $(BUILD)/wheel
+	python -m build --wheel --no-isolation --outdir $(BUILD)/wheel --config-setting build-dir=$(BUILD)
+	auditwheel repair --exclude libc10.so --exclude 'libtorch*.so' --wheel-dir dist $(BUILD)/wheel/*.whl
+
+sdist: $(VENV)/.group-build $(VENV)/.group-release
+	python -m build --sdist --no-isolation
 
 clean:
 	rm -rf build dist
