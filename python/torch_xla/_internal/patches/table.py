@@ -95,7 +95,7 @@ PATCHES: tuple[Patch, ...] = (
     Wrap(
         targets=("torch.autograd.graph:_engine_run_backward",),
         wrapper=autograd.run_on_this_thread,
-        why="Runs backward on the calling thread, and counts the passes of a loop that has no step marker.",
+        why="Runs backward on the calling thread, and counts the passes of a loop that never calls `sync`.",
     ),
     Wrap(
         targets=("torch.utils.checkpoint:CheckpointFunction.forward",),
@@ -180,7 +180,7 @@ PATCHES: tuple[Patch, ...] = (
             "torch.optim.optimizer:_global_optimizer_post_hooks",
         ),
         register=unmarked_steps.watch_optimizers,
-        why="Ends the steps of a loop that has no marker, and takes back the counts of a step that was refused.",
+        why="Ends the steps of a loop without `sync`, and takes back the counts of a step that was refused.",
     ),
     # Sparse gradients.
     Register(
