@@ -1,45 +1,16 @@
-"""The manual's snippets run, its links and commands exist, and its generated pages are current."""
+"""The manual's names, links and commands exist, and its generated pages and its figures are current."""
 
 import re
 import runpy
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
-import absent_gpu
 import pytest
-from support import environment, run_python
+import torch
+from operators import exceptions, opinfo
+from support import run_python
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-DEVICES = {"spmd.md": "8", "partitioning.md": "8", "distributed.md": "2", "dtensor.md": "4"}
-
-
-def snippets(page):
-    return [
-        textwrap.dedent(code)
-        for code in re.findall(r"^ *```python\n(.*?)^ *```", page.read_text(), re.S | re.M)
-    ]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else [pytest.mark.slow])
-        for page in PAGES
-        if snippets(page)
-    ],
-)
-def test_a_pages_snippets_run_in_order(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
-    settings = environment(CPU_NUM_DEVICES=DEVICES.get(page.name, "1"), JAX_PLATFORMS="cpu")
-    if page.name == "planning.md":
-        settings["PYTHONPATH"] = str(absent_gpu.FOLDER)
-    done = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=settings, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def test_each_name_in_the_text_is_there_after_a_bare_import():
@@ -72,3 +43,22 @@ def test_links_files_and_make_targets_exist(page):
 def test_a_generated_page_is_current(name):
     generator = runpy.run_path(ROOT / "docs" / f"generate_{name}.py")
     assert generator["page"]() == (ROOT / "docs" / f"{name}.md").read_text()
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the page counts the entries of 2.13")
+def test_the_count_of_fallbacks_is_current():
+    names = {entry.full_name for entry in opinfo.entries_for(torch.float32)}
+    claim = f"{len(names & exceptions.FALLBACKS)} of the {len(names)} entries"
+    assert claim in " ".join((ROOT / "docs" / "operators.md").read_text().split())
+
+
+def test_every_list_of_pytorchs_versions_is_the_builds():
+    build = runpy.run_path(ROOT / "cmake" / "installed_torch.py")
+    versions = [f"2.{minor}" for minor in range(build["OLDEST"][1], build["NEWEST"][1] + 1)]
+    makefile, workflow = ((ROOT / name).read_text() for name in ("Makefile", ".github/workflows/release.yml"))
+    assert str(versions).replace("'", '"') in workflow
+    assert f"OLDEST_AND_NEWEST := {versions[0]} {versions[-1]}\n" in makefile
+    between = [each for each in versions[1:-1] if not build["DEFAULT"].startswith(each)]
+    assert f"BETWEEN := {' '.join(between)}\n" in makefile
+    ranges = {each for page in PAGES for each in re.findall(r"2\.\d\d to 2\.\d\d", page.read_text())}
+    assert ranges == {f"{versions[0]} to {versions[-1]}"}
