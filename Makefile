@@ -19,6 +19,9 @@ WITH_ANY_PADDING := tests/operators tests/test_training.py tests/test_views.py
 ON_ANY_MESH := $(addprefix tests/spmd/test_,$(addsuffix .py,kernels_on_parts linear_algebra operators \
   partitioner_faults random_numbers random_programs shard_map sharded_training))
 SHARE ?= 1/1
+# The versions of PyTorch beside the default one. `make test-versions` runs all of `make test` on the first list.
+OLDEST_AND_NEWEST := 2.11 2.16
+BETWEEN := 2.12 2.14 2.15
 CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo plan test test-all test-cpp test-cuda-compile test-vendor test-replay test-padded test-processes \
@@ -43,7 +46,7 @@ test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda
 	$(PYTEST) -m "not slow"
 
 test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler triton) test-cpp \
-    test-vendor test-replay test-padded test-processes test-kernels
+    test-vendor test-replay test-padded test-processes test-kernels test-docs test-wheel sanitize test-versions
 	$(PYTEST)
 
 test-cpp: $(VENV)/.installed
@@ -76,6 +79,22 @@ test-processes: build $(VENV)/.group-test
 # make test-kernels PYTHON=python3.12 VENV=build/venv-3.12 BUILD=build/3.12
 test-kernels: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,newest-jax cuda-compiler triton)
 	PYTHONPATH="$(abspath $(VENV))/extra/newest-jax" $(PYTEST) tests/kernels tests/interchange/test_builder.py -k "kernels or jax"
+
+# The site builds with every link good, and the manual's snippets run.
+test-docs: docs $(VENV)/.group-test $(VENV)/.extra-cuda-compiler
+	$(PYTEST) tests/manual/snippets.py
+
+# In a new environment that has no compiler.
+test-wheel: wheel $(VENV)/.group-test
+	python -m pytest tests/installing/from_a_wheel.py
+
+# Each version gets an environment of about 7 GB, since PyPI's builds of PyTorch bring CUDA.
+test-versions:
+	for version in $(OLDEST_AND_NEWEST); do $(MAKE) test test-patches TORCH=$$version || exit; done
+	for version in $(BETWEEN); do $(MAKE) test-patches TORCH=$$version || exit; done
+
+test-patches: build $(VENV)/.group-test $(VENV)/.extra-finetuning
+	$(PYTEST) tests/patches tests/operators/test_registry.py tests/test_training.py
 
 # See docs/hardware-check.md.
 test-gpu: DEVICE := CUDA
