@@ -7,6 +7,7 @@
 #include <bit>
 #include <mutex>
 
+#include "aten/clamp_bounds.h"
 #include "aten/device.h"
 #include "aten/fallback.h"
 #include "aten/generator.h"
@@ -14,6 +15,7 @@
 #include "aten/plan.h"
 #include "aten/precision.h"
 #include "aten/tensor.h"
+#include "aten/torch_versions.h"
 #include "base/lru_cache.h"
 
 namespace lazuli::aten {
@@ -299,6 +301,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   const Arguments arguments = std::span(stack).last(op.argument_count);
   place_indices(op, arguments);
   detach_inputs_from_out(op, arguments);
+  if (kClampIgnoresLooseBounds && op.lowering->check != nullptr) fit_clamp_bounds(op, arguments);
   Call call(op, arguments);
   const auto plan = plan_for(op, arguments, call.signature());
   if (!plan->op) return run_without_lowering(op.handle, stack);

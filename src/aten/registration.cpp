@@ -94,6 +94,7 @@ void register_lowerings() {
       *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::XLA, __FILE__, __LINE__);
   static auto& own_library =
       *new torch::Library(torch::Library::IMPL, "lazuli", DispatchKey::XLA, __FILE__, __LINE__);
+  lower::torch_behaviour() = kTorchBehaviour;
   hlo::set_float8_saturates(!c10::Float8_e4m3fn(std::numeric_limits<float>::max()).isnan());
   const Overloads overloads = all_overloads();
   std::set<std::string> names;

@@ -1,12 +1,22 @@
-// All that differs in C++ between the versions of PyTorch that Lazuli builds on, 2.11 to 2.14.
+// All that differs in C++ between the versions of PyTorch that Lazuli builds on.
 #pragma once
 
 #include <ATen/TensorIterator.h>
 #include <ATen/detail/XLAHooksInterface.h>
+#include <torch/version.h>
 
 #include <string_view>
 
+#include "lower/torch_behaviour.h"
+
 namespace lazuli::aten {
+
+constexpr lower::TorchBehaviour kTorchBehaviour{.samples_volumes_bicubically = TORCH_VERSION_MINOR >= 15,
+                                                .angle_reads_sign_bit = TORCH_VERSION_MINOR >= 16};
+
+// Whether `clamp` ignores a bound beyond an integer type's range that could not bind. Before, it wrapped or
+// raised.
+constexpr bool kClampIgnoresLooseBounds = TORCH_VERSION_MINOR >= 15;
 
 // A lowering that fits no overload is a mistake, unless this PyTorch is older than the operator.
 constexpr bool is_newer_than_torch([[maybe_unused]] std::string_view operator_name) {

@@ -1,6 +1,7 @@
 // `grid_sample`: reading an image or a volume at fractional positions.
 #include "lower/cubic.h"
 #include "lower/lowering.h"
+#include "lower/torch_behaviour.h"
 
 namespace lazuli::lower {
 namespace {
@@ -112,7 +113,8 @@ struct GridSampler {
             "with size "
             "{} in its last dimension, but got {} and {}",
             kSpatial + 2, kSpatial, x.dims(), grid.dims());
-    require(kSpatial == 2 || sampling.interpolation != kBicubicSample,
+    require(kSpatial == 2 || sampling.interpolation != kBicubicSample ||
+                torch_behaviour().samples_volumes_bicubically,
             "bicubic interpolation only supports 4D input");
     const Dims points{grid.size(0), product(pick(grid.dims(), range(1, kSpatial + 1)))},
         one = join(points, {1});

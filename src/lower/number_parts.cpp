@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "lower/lowering.h"
+#include "lower/torch_behaviour.h"
 
 namespace lazuli::lower {
 namespace {
@@ -63,7 +64,8 @@ LOWER(nan_to_num, kPointwiseExactly);
 
 Value angle(Value x) {
   if (is_complex(x.dtype())) return atan2(imag(x), real(x));
-  return select(is_nan(x), x, select(x < 0, std::numbers::pi, 0.0));
+  const Value is_negative = torch_behaviour().angle_reads_sign_bit ? signbit(x) : x < 0;
+  return select(is_nan(x), x, select(is_negative, std::numbers::pi, 0.0));
 }
 LOWER(angle, kPointwiseToFloat);
 

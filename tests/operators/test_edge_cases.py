@@ -119,7 +119,7 @@ def test_integers_become_the_default_dtype(device):
         lambda x: x.bool() - x,
         lambda x: x**-3,
         lambda x: x.add_(0.5),
-        lambda x: x.to(torch.int8).clamp(max=1000),
+        lambda x: x.to(torch.int8).clamp(min=1000),
         lambda x: x.to(torch.uint8).random_(0, 300),
         lambda x: torch.addcdiv(x.float(), x, x),
         lambda x: x.float() @ x.double(),
@@ -130,6 +130,18 @@ def test_mistakes_that_promotion_could_hide_are_refused(mistake, device):
     for x in (torch.arange(3), torch.arange(3, device=device)):
         with pytest.raises(RuntimeError):
             mistake(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32], ids=str)
+def test_a_bound_beyond_an_integers_range_does_what_this_pytorch_does(dtype):
+    def outcome(device, low, high):
+        try:
+            return torch.tensor([0, 1, 127], dtype=dtype, device=device).clamp(low, high).tolist()
+        except RuntimeError:
+            return "refused"
+
+    for bounds in itertools.product([None, -(2**40), -1000, -1, 1, 1000, 2**40, 0.5], repeat=2):
+        assert outcome("xla", *bounds) == outcome("cpu", *bounds), bounds
 
 
 @pytest.mark.parametrize("view", [torch.conj, torch._neg_view, lambda x: x.conj().imag])

@@ -1,0 +1,17 @@
+// The results that differ between versions of PyTorch. The layer that knows the version sets them at import.
+#pragma once
+
+namespace lazuli::lower {
+
+struct TorchBehaviour {
+  bool samples_volumes_bicubically = false;
+  // So that the angle of -0 is pi.
+  bool angle_reads_sign_bit = false;
+};
+
+inline TorchBehaviour& torch_behaviour() {
+  static TorchBehaviour behaviour;
+  return behaviour;
+}
+
+}  // namespace lazuli::lower
