@@ -49,6 +49,7 @@ def _run_from(request, body, size):
         if item.path == request.path
         and hasattr(item.function, "body")
         and item.callspec.params["size"] == size
+        and not any(mark.args[0] for mark in item.iter_markers("skipif"))
     ]
     with tempfile.TemporaryDirectory() as folder:
         command = [

@@ -215,6 +215,14 @@ def test_the_options_of_fully_shard(rank, size):
         assert assert_trains_as_on_cpu(shard, (rank, size), depth=2).head.weight.device.type == "xla"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch refuses it")
+@slowly_on(2)
+def test_a_parameters_columns_need_not_divide(rank, size):
+    expected, x = nn.Linear(5, 2, bias=False), torch.randn(4, 5)
+    model = fully_shard(copy.deepcopy(expected), mesh=line(), shard_placement_fn=lambda _: Shard(1))
+    assert_close(model(x).cpu(), expected(x))
+
+
 @slowly_on(2)
 def test_parameters_stay_on_the_cpu_when_offloaded(rank, size):
     expected, [batch] = Decoder(), batches(1)
@@ -276,6 +284,9 @@ def test_split_layers_are_checkpointed_and_compiled(rank, size):
 def test_mixed_precision_computes_as_a_narrow_model_and_keeps_wide_gradients(rank, size):
     plain, [batch] = Decoder(), batches(1).to("xla")
     narrow = copy.deepcopy(plain).to("xla", torch.bfloat16)
+    if torch.__version__ >= "2.16":  # From then on, FSDP keeps autograd from rounding a wider gradient.
+        for parameter in narrow.parameters():
+            parameter.grad_dtype = torch.float32
     model = shard_fully(plain, line(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     for each in narrow, model:
         backward(each, batch.chunk(size)[rank])

@@ -104,6 +104,10 @@ def test_gathering_and_broadcasting(rank, size):
         2,
     )
     assert listed(at_root) == ([[0], [1], [2]] if rank == 1 else [[0]] * 3)
+    if hasattr(dist, "gather_single"):
+        columns = torch.zeros(2, 3, dtype=whole.dtype, device="xla")
+        dist.gather_single(values(rank, 9), columns.t() if rank == 1 else None, 1)
+        assert columns.tolist() == ([[0, 1, 2], [9, 9, 9]] if rank == 1 else [[0] * 3] * 2)
 
 
 @on_ranks(3)

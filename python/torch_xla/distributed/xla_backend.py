@@ -229,6 +229,13 @@ class ProcessGroupXla(dist.ProcessGroup):
         incoming = self._by_rank(output_lists[0]) if opts.rootRank == self.rank() else {}
         return self._exchange({opts.rootRank: tensors[0]}, incoming)
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> dist.Work:
+        incoming = self._by_rank(self._in_parts(output).unbind()) if opts.rootRank == self.rank() else {}
+        parts = uneven.exchange(self._group, {opts.rootRank: tensor}, incoming)
+        return _fill([output], [torch.cat(_flat(parts))]) if parts else FinishedWork()
+
+    gather_into_tensor = gather_single
+
     def scatter(self, outputs: _Tensors, input_lists: Sequence[_Tensors], opts: Any) -> dist.Work:
         outgoing = self._by_rank(input_lists[0]) if opts.rootRank == self.rank() else {}
         return self._exchange(outgoing, {opts.rootRank: outputs[0]})

@@ -55,8 +55,12 @@ class Event:
 class Stream(contextlib.AbstractContextManager["Stream"]):
     """A device's queue. `priority` has no effect."""
 
+    stream_id = 0
+    device_type = torch.autograd.DeviceType.XLA.value
+
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
-        self.device = torch.device("xla", index_of(device))
+        self.device_index = index_of(device)
+        self.device = torch.device("xla", self.device_index)
 
     def wait_stream(self, stream: "Stream") -> None:
         """Later work already comes after the other's."""

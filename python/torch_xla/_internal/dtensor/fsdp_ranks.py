@@ -5,7 +5,8 @@ buffer, and a collective takes a list anyway.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,20 +49,33 @@ def all_gather(
     return Gathered([[next(stacks) for _ in parts] for parts in shards])
 
 
+def _rows(parameter: Any) -> Iterator[int]:
+    """For each part, the product of its sizes before the sharded one. From PyTorch 2.16 an extension chooses them."""
+    if hasattr(parameter, "all_gather_output_layouts"):
+        return (layout.outer_size for layout in parameter.all_gather_output_layouts)
+    return itertools.repeat(parameter.padded_sharded_param_size[: parameter.fsdp_placement.dim].numel())
+
+
 def copy_out(
-    unpack: Callable[..., None], result: Any, parameters: Sequence[Any], group: dist.ProcessGroup
+    unpack: Callable[..., None],
+    result: Any,
+    parameters: Sequence[Any],
+    group: dist.ProcessGroup,
+    **options: Any,
 ) -> None:
     if not isinstance(result, Gathered):
-        return unpack(result, parameters, group)
+        return unpack(result, parameters, group, **options)
     for parameter, stacks in zip(parameters, result.stacks, strict=True):
         sizes, dtypes = [stack.shape[1] for stack in stacks], [stack.dtype for stack in stacks]
         parameter.init_all_gather_outputs(sizes, dtypes, group.size(), stacks[0].device)
         parameter.alloc_all_gather_outputs()
-        for whole, stack in zip(parameter.all_gather_outputs, stacks, strict=True):
-            if dim := parameter.fsdp_placement.dim:
-                stack = stack.unflatten(1, parameter.padded_sharded_param_size).movedim(0, dim)
+        for whole, stack, rows in zip(parameter.all_gather_outputs, stacks, _rows(parameter), strict=False):
+            if rows > 1:
+                # The rows of an uneven parameter leave out the last ranks' padding.
+                stack = stack.unflatten(1, (rows, -1)).transpose(0, 1).flatten(1)[:, : len(whole) // rows]
+            count = min(len(whole), stack.numel())
             # Autograd has saved views of it, and must not take the refill for a change.
-            whole.data.copy_(stack.reshape(-1))
+            whole.data[:count].copy_(stack.reshape(-1)[:count])
 
 
 def reduce(packed: Callable[..., Any], parameters: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

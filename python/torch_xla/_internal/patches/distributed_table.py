@@ -17,7 +17,7 @@ from torch_xla._internal.dtensor import (
     spmd_styles,
     spmd_tensors,
 )
-from torch_xla._internal.patches import late_imports, optimizers
+from torch_xla._internal.patches import late_imports, optimizers, torch_versions
 from torch_xla._internal.patches.kinds import Patch, Register, Wrap, WrapIfImported
 from torch_xla._internal.replicas import original_fsdp, process_groups
 from torch_xla._internal.sharded_checkpoints import defaults
@@ -62,6 +62,13 @@ PATCHES: tuple[Patch, ...] = (
         register=process_groups.register_own_gloo,
         why="Adds `xla_host`: Gloo, on the network that the ranks already use.",
         when=Milestone.FIRST_HOST_GROUP,
+    ),
+    Wrap(
+        targets=("torch.distributed.distributed_c10d:_maybe_attach_flight_recorder",),
+        wrapper=process_groups.without_flight_recorder,
+        why="The flight recorder refuses a group that has no backend in C++.",
+        when=Milestone.FIRST_XLA_GROUP,
+        versions=torch_versions.WITH_FLIGHT_RECORDER_HOOK,
     ),
     Wrap(
         targets=("torch.distributed.distributed_c10d:_get_pg_default_device",),

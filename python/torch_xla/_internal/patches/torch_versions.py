@@ -1,9 +1,10 @@
-"""Which patches the versions of PyTorch that Lazuli runs on, 2.11 to 2.14, need. It asks for features, not numbers."""
+"""Which patches the versions of PyTorch that Lazuli runs on need. It asks for features, not numbers."""
 
 from typing import NamedTuple
 
 import torch.utils.checkpoint
 from torch._subclasses import fake_tensor
+from torch.distributed import distributed_c10d
 
 
 class Versions(NamedTuple):
@@ -14,7 +15,7 @@ class Versions(NamedTuple):
 ALL = Versions("All", True)
 
 _splits_checkpoint = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
-WITH_CHECKPOINT_IMPL = Versions("2.14", _splits_checkpoint)
+WITH_CHECKPOINT_IMPL = Versions("From 2.14", _splits_checkpoint)
 WITHOUT_CHECKPOINT_IMPL = Versions("Before 2.14", not _splits_checkpoint)
 
 # Older ones have the list of such devices inside the fake tensor's constructor.
@@ -23,6 +24,8 @@ WITH_INDEXED_DEVICE_TYPES = Versions("Those that have it, as 2.13 does", _asks_f
 WITHOUT_INDEXED_DEVICE_TYPES = Versions("The others, such as 2.11", not _asks_for_index)
 
 WITH_RESIZE_WITH_ADDR = Versions("Those that have it", hasattr(torch.UntypedStorage, "_resize_with_addr_"))
+
+WITH_FLIGHT_RECORDER_HOOK = Versions("From 2.15", hasattr(distributed_c10d, "_maybe_attach_flight_recorder"))
 
 _attends_in_place = hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace")
 WITH_VARLEN_ATTN_OUT = Versions("Those that have it", _attends_in_place)

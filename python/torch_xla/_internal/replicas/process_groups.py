@@ -48,6 +48,13 @@ def default_device(
     return torch.device("xla") if is_xla(group) else choose(group)
 
 
+def without_flight_recorder(
+    attach: Callable[..., None], group: dist.ProcessGroup, *args: Any, **options: Any
+) -> None:
+    if not is_xla(group):
+        attach(group, *args, **options)
+
+
 def save_over_gloo(execute_save: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """A rank's collectives have one order, which those of a saving thread would upset."""
     group = options.get("process_group") or dist.group.WORLD

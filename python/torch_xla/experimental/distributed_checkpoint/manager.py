@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.utils import _DistWrapper
 
 from torch_xla import _XLAC
@@ -21,6 +20,11 @@ from torch_xla._internal.sharded_checkpoints.groups import host_group
 from torch_xla.experimental.distributed_checkpoint._folders import Folders
 from torch_xla.experimental.distributed_checkpoint._preemption import Notice
 from torch_xla.experimental.distributed_checkpoint.planners import SPMDLoadPlanner, SPMDSavePlanner
+
+if torch.__version__ >= "2.15":
+    from torch.distributed.checkpoint import FsspecReader, FsspecWriter  # type: ignore[attr-defined]
+else:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 _logger = logging.getLogger(__name__)
 
