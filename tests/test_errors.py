@@ -112,4 +112,4 @@ def test_another_torch_version_is_refused_at_import():
         except ImportError as error:
             print(error)
     """)
-    assert "but torch 2.5.1 is installed; rebuild it" in done.stdout
+    assert "but torch 2.5.1 is installed: install Lazuli" in done.stdout

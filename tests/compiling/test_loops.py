@@ -250,6 +250,7 @@ def test_a_users_error_is_not_taken_for_that_by_its_text(device):
         while_loop_op(lambda x: x < 0, body, (torch.ones((), device=device),), ())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch 2.16 has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_scripted_body_that_reads_its_values_runs_on_the_host(device):
     @torch.jit.script

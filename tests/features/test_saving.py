@@ -24,12 +24,13 @@ def through_file(data, save_options=None, **options):
 
 
 LEGACY = {"_use_new_zipfile_serialization": False}
+LEGACY_LOADS_SAFELY = torch.__version__ < "2.16"
 
 DUPLICATORS = {
     "deepcopy": copy.deepcopy,
     "torch.save": through_file,
     "torch.save, not weights_only": lambda data: through_file(data, weights_only=False),
-    "torch.save, legacy": lambda data: through_file(data, LEGACY),
+    "torch.save, legacy": lambda data: through_file(data, LEGACY, weights_only=LEGACY_LOADS_SAFELY),
     "pickle": lambda data: pickle.loads(pickle.dumps(data)),
     "multiprocessing": lambda data: pickle.loads(ForkingPickler.dumps(data)),
 }
@@ -103,7 +104,10 @@ def test_a_subclass_keeps_its_type_and_slots(device, how):
     ],
 )
 def test_every_form_of_map_location(source, location, target, save_options):
-    loaded = through_file(torch.arange(3.0).to(source), save_options, map_location=location)
+    safely = LEGACY_LOADS_SAFELY or not save_options
+    loaded = through_file(
+        torch.arange(3.0).to(source), save_options, map_location=location, weights_only=safely
+    )
     assert (str(loaded.device), (loaded + 1).tolist()) == (target, [1, 2, 3])
 
 

@@ -96,8 +96,10 @@ def under_autocast(x):
 
 def scripted_and_traced():
     layer = torch.nn.Sequential(torch.nn.SyncBatchNorm(2)).eval()
-    traced = [torch.jit.trace(layer, torch.ones(3, 2)), torch.fx.symbolic_trace(layer)]
-    return [each(torch.ones(2, 2)).tolist() for each in (torch.jit.script(under_autocast), *traced)]
+    forms = [torch.fx.symbolic_trace(layer)]
+    if hasattr(torch.jit, "script"):  # Until PyTorch 2.16.
+        forms += [torch.jit.trace(layer, torch.ones(3, 2)), torch.jit.script(under_autocast)]
+    return [each(torch.ones(2, 2)).tolist() for each in forms]
 
 
 def inspected_and_pickled():

@@ -49,7 +49,7 @@ def mismatch(original, wrapper):
     kinds_of_ours = {each.kind for each in ours}
     named = [each for each in ours if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds_of_ours
-    if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in theirs) and takes_any:
+    if any(each.kind == each.VAR_POSITIONAL for each in theirs):  # Its signature says nothing.
         return None
     positional = [each.name for each in theirs if each.kind <= each.POSITIONAL_OR_KEYWORD]
     own_positional = [each for each in named if each.kind <= each.POSITIONAL_OR_KEYWORD]
