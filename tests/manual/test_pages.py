@@ -35,7 +35,7 @@ def test_links_files_and_make_targets_exist(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
     for path in re.findall(r"\b(?:src|tests|examples|benchmarks|docs)/[\w/]+\.\w+", text):
         assert (ROOT / path).exists(), path
-    commands = "".join(re.findall(r"```sh\n.*?```|`[^`]+`", text, re.S))
+    commands = "".join(re.findall(r"```sh\n.*?```|`make .*?`", text, re.S))
     for target in re.findall(r"(?:`|^)make ([\w-]+)", commands, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
 

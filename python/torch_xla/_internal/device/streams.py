@@ -56,7 +56,7 @@ class Stream(contextlib.AbstractContextManager["Stream"]):
     """A device's queue. `priority` has no effect."""
 
     stream_id = 0
-    device_type = torch.autograd.DeviceType.XLA.value
+    device_type = torch._C._autograd.DeviceType.XLA.value
 
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
         self.device_index = index_of(device)
