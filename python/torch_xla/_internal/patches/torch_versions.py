@@ -20,12 +20,12 @@ WITHOUT_CHECKPOINT_IMPL = Versions("Before 2.14", not _splits_checkpoint)
 
 # Older ones have the list of such devices inside the fake tensor's constructor.
 _asks_for_index = hasattr(fake_tensor, "_is_indexed_device_type")
-WITH_INDEXED_DEVICE_TYPES = Versions("Those that have it, as 2.13 does", _asks_for_index)
-WITHOUT_INDEXED_DEVICE_TYPES = Versions("The others, such as 2.11", not _asks_for_index)
+WITH_INDEXED_DEVICE_TYPES = Versions("From 2.12", _asks_for_index)
+WITHOUT_INDEXED_DEVICE_TYPES = Versions("2.11", not _asks_for_index)
 
-WITH_RESIZE_WITH_ADDR = Versions("Those that have it", hasattr(torch.UntypedStorage, "_resize_with_addr_"))
+WITH_RESIZE_WITH_ADDR = Versions("From 2.13", hasattr(torch.UntypedStorage, "_resize_with_addr_"))
 
 WITH_FLIGHT_RECORDER_HOOK = Versions("From 2.15", hasattr(distributed_c10d, "_maybe_attach_flight_recorder"))
 
 _attends_in_place = hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace")
-WITH_VARLEN_ATTN_OUT = Versions("Those that have it", _attends_in_place)
+WITH_VARLEN_ATTN_OUT = Versions("From 2.12", _attends_in_place)
