@@ -45,8 +45,8 @@ plan: build $(VENV)/.extra-cuda-compiler
 test: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning cuda-compiler)
 	$(PYTEST) -m "not slow"
 
-test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler triton) test-cpp \
-    test-vendor test-replay test-padded test-processes test-kernels test-docs test-wheel sanitize test-versions
+test-all: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm finetuning lightning1 cuda-compiler cuda12-compiler triton) \
+    test-cpp test-vendor test-replay test-padded test-processes test-kernels test-docs test-wheel sanitize test-versions
 	$(PYTEST)
 
 test-cpp: $(VENV)/.installed
@@ -55,7 +55,7 @@ test-cpp: $(VENV)/.installed
 	$(BUILD)/tests/cpp/cpp_tests --gtest_brief=1
 
 # Every lowering, collective and tested model, through XLA's CUDA compiler. It needs no GPU.
-test-cuda-compile: build $(VENV)/.group-test $(VENV)/.extra-timm $(VENV)/.extra-cuda-compiler
+test-cuda-compile: build $(VENV)/.group-test $(addprefix $(VENV)/.extra-,timm cuda-compiler cuda12-compiler)
 	$(PYTEST) tests/cuda tests/clients/test_models_compile.py
 
 # On the strict stand-in, or on the plugin in PJRT_LIBRARY_PATH. SHARE=1/4 runs a quarter.

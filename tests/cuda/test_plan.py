@@ -278,8 +278,8 @@ def test_without_the_compiler_the_error_names_the_extra(monkeypatch):
         torch_xla.plan(torch.sin, meta(1))
 
 
-def command_line(*arguments):
-    path = os.pathsep.join(filter(None, [str(absent_gpu.FOLDER), os.environ.get("PYTHONPATH")]))
+def command_line(*arguments, compiler=absent_gpu.FOLDER):
+    path = os.pathsep.join(filter(None, [str(compiler), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "torch_xla.plan", *map(str, arguments)]
     return subprocess.run(command, env=environment(PYTHONPATH=path), capture_output=True, text=True)
 
@@ -359,8 +359,10 @@ def test_the_command_says_what_is_wrong(script, options, arguments, message):
 
 
 @pytest.mark.slow
-def test_the_demo_is_planned():
-    done = command_line(Path(__file__).parents[2] / "examples" / "train_gpt.py")
+@pytest.mark.parametrize("compiler", ["cuda-compiler", "cuda12-compiler"])
+def test_the_demo_is_planned(compiler):
+    script = Path(__file__).parents[2] / "examples" / "train_gpt.py"
+    done = command_line(script, compiler=absent_gpu.FOLDER.with_name(compiler))
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("One step on 1 x NVIDIA H100") and "programs" not in done.stdout
 
