@@ -63,6 +63,8 @@ std::vector<at::TensorBase> ask_meta(const Operator& op, Arguments arguments) {
                         ? on_meta(arguments[i])
                         : at::Tensor(at::detail::empty_meta({0}, arguments[i].toTensor().scalar_type())));
   }
+  // PyTorch 2.11 drops a kernel's arguments before it copies a tuple of references to them.
+  const torch::jit::Stack kept_alive = stack;  // NOLINT(performance-unnecessary-copy-initialization)
   op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   std::vector<at::TensorBase> results;
   for (const c10::IValue& result : stack) {

@@ -30,6 +30,18 @@ def plain(monkeypatch):
     monkeypatch.setenv("LAZULI_KERNELS", "0")
 
 
+@pytest.mark.parametrize(
+    "function", [torch.linalg.cholesky_ex, torch.linalg.inv_ex], ids=lambda f: f.__name__
+)
+def test_two_results_are_written_to_empty_outs(function, device):
+    matrix, outs = (
+        torch.eye(3) * 4,
+        (torch.empty(0, device=device), torch.empty(0, dtype=torch.int32, device=device)),
+    )
+    function(matrix.to(device), out=outs)
+    torch.testing.assert_close([out.cpu() for out in outs], list(function(matrix)))
+
+
 @pytest.fixture(params=["kernels", slow("plain")])
 def either_form(request):
     if request.param == "plain":
