@@ -11,8 +11,12 @@
 
 namespace lazuli::aten {
 
-constexpr lower::TorchBehaviour kTorchBehaviour{.samples_volumes_bicubically = TORCH_VERSION_MINOR >= 15,
-                                                .angle_reads_sign_bit = TORCH_VERSION_MINOR >= 16};
+constexpr lower::TorchBehaviour kTorchBehaviour{
+    .samples_volumes_bicubically = TORCH_VERSION_MINOR >= 15,
+    .angle_reads_sign_bit = TORCH_VERSION_MINOR >= 16,
+    .negating_bools = TORCH_VERSION_MINOR >= 14 ? ErrorKind::kNotImplemented : ErrorKind::kRuntime,
+    .integers_for_floats = TORCH_VERSION_MINOR >= 15 ? ErrorKind::kNotImplemented : ErrorKind::kRuntime,
+};
 
 // Whether `clamp` ignores a bound beyond an integer type's range that could not bind. Before, it wrapped or
 // raised.

@@ -5,6 +5,7 @@
 #include "hlo/loop.h"
 #include "hlo/rewrites.h"
 #include "lower/lowering.h"
+#include "lower/torch_behaviour.h"
 
 namespace lazuli::lower {
 namespace {
@@ -40,7 +41,7 @@ LOWER_AS("div", [](Value x, Value y) { return x / y; }, kPointwiseToFloat);
 LOWER_AS("reciprocal", [](Value x) { return 1 / x; }, kPointwiseToFloat);
 
 Value neg(Value x) {
-  require(x.dtype() != DType::kBool,
+  require(x.dtype() != DType::kBool, torch_behaviour().negating_bools,
           "Negation, the `-` operator, on a bool tensor is not supported. If you are "
           "trying to invert a mask, use the `~` or `logical_not()` operator instead.");
   return -x;

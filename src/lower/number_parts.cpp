@@ -70,7 +70,9 @@ Value angle(Value x) {
 LOWER(angle, kPointwiseToFloat);
 
 Value from_parts(Value real_part, Value imaginary_part) {
-  require(real_part.dtype() == imaginary_part.dtype() && is_float(real_part.dtype()),
+  const bool are_floats = is_float(real_part.dtype()) && is_float(imaginary_part.dtype());
+  require(are_floats && real_part.dtype() == imaginary_part.dtype(),
+          are_floats ? ErrorKind::kRuntime : torch_behaviour().integers_for_floats,
           "Expected both inputs to be Float or Double tensors of one dtype, but got {} and {}",
           real_part.dtype(), imaginary_part.dtype());
   return make_complex(real_part, imaginary_part);

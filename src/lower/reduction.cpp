@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "lower/lowering.h"
+#include "lower/torch_behaviour.h"
 
 namespace lazuli::lower {
 
@@ -59,7 +60,7 @@ LOWER_AS("prod", prod_all, Strides::kContiguous);
 
 Value mean(Value x, const Dims& dim, bool keepdim, std::optional<DType> dtype) {
   const DType result = dtype.value_or(x.dtype());
-  require(is_inexact(result),
+  require(is_inexact(result), torch_behaviour().integers_for_floats,
           "could not infer output dtype. {} dtype must be either a floating point or complex "
           "dtype. Got: {}",
           dtype ? "Optional" : "Input", result);

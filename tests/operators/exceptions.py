@@ -1,5 +1,7 @@
 """Every known way in which an OpInfo entry differs from the CPU, with the reason."""
 
+import torch
+
 
 def _names(text):
     return set(text.split())
@@ -39,6 +41,7 @@ _FALLBACKS_BY_REASON = {
     "rare in models, and no lowering has been written": """
         _segment_reduce.lengths _segment_reduce.offsets hash_tensor histogram histogramdd
         nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
+        linalg.polar nn.functional.interpolate.inter-area
     """,
 }
 FALLBACKS = _names(" ".join(_FALLBACKS_BY_REASON.values()))
@@ -66,6 +69,8 @@ _FAILURES = [
     ("the CPU's kernel ignores the strides of out", "out", "narrow_copy nn.functional.avg_pool3d"),
     ("the CPU accepts no sample with out= either", "out", "_batch_norm_with_update equal histogramdd"),
 ]
+if torch.__version__ >= "2.15":
+    _FAILURES.append(("two outputs that overlap are written in turn, and not refused", "errors", "aminmax"))
 
 
 def reason(check, name):

@@ -89,6 +89,10 @@ def test_promotion_with_numbers_and_0d_tensors(function, device):
     actual, expected = [], []
     for dtype, other, shape in itertools.product(dtypes, numbers + scalars, [(2,), ()]):
         x = torch.full(shape, 3).to(dtype)
+        if (
+            str(torch.result_type(x, other)) == "torch.bcomplex32"
+        ):  # Newer versions have it, and XLA does not.
+            continue
         for apply in (function, lambda x, y: function(y, x)):
             try:
                 expected.append(apply(x, other))
