@@ -39,7 +39,7 @@ def build(folder: Path, deadline: float) -> Path:
     }
     arguments = [f"-D{name}={value}" for name, value in definitions.items()]
     arguments += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-    print(f"Building, which takes about 7 minutes of one core the first time. The log is {log}", flush=True)
+    print(f"Building, which takes a few minutes the first time. The log is {log}", flush=True)
     log.write_text("")
     _run([cmake, "-G", "Ninja", "-S", ROOT, "-B", tree, *arguments], log, deadline)
     _run([cmake, "--build", tree, "--target", "_XLAC"], log, deadline)
