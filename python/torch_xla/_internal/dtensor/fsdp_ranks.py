@@ -5,8 +5,7 @@ buffer, and a collective takes a list anyway.
 """
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,11 +48,12 @@ def all_gather(
     return Gathered([[next(stacks) for _ in parts] for parts in shards])
 
 
-def _rows(parameter: Any) -> Iterator[int]:
+def _rows(parameter: Any) -> list[int]:
     """For each part, the product of its sizes before the sharded one. From PyTorch 2.16 an extension chooses them."""
     if hasattr(parameter, "all_gather_output_layouts"):
-        return (layout.outer_size for layout in parameter.all_gather_output_layouts)
-    return itertools.repeat(parameter.padded_sharded_param_size[: parameter.fsdp_placement.dim].numel())
+        return [layout.outer_size for layout in parameter.all_gather_output_layouts]
+    rows: int = parameter.padded_sharded_param_size[: parameter.fsdp_placement.dim].numel()
+    return [rows] * len(parameter.all_gather_outputs)
 
 
 def copy_out(
@@ -69,7 +69,7 @@ def copy_out(
         sizes, dtypes = [stack.shape[1] for stack in stacks], [stack.dtype for stack in stacks]
         parameter.init_all_gather_outputs(sizes, dtypes, group.size(), stacks[0].device)
         parameter.alloc_all_gather_outputs()
-        for whole, stack, rows in zip(parameter.all_gather_outputs, stacks, _rows(parameter), strict=False):
+        for whole, stack, rows in zip(parameter.all_gather_outputs, stacks, _rows(parameter), strict=True):
             if rows > 1:
                 # The rows of an uneven parameter leave out the last ranks' padding.
                 stack = stack.unflatten(1, (rows, -1)).transpose(0, 1).flatten(1)[:, : len(whole) // rows]
