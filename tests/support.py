@@ -86,3 +86,12 @@ def in_new_thread(function):
     """Markers are remembered by thread, so this gives a loop that has never had one."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
+
+
+def pretend_to_install(folder, name, version, *files):
+    """A package's metadata, and these files of it, empty."""
+    metadata = folder / f"{name.replace('-', '_')}-{version}.dist-info" / "METADATA"
+    for path in metadata, *(folder / each for each in files):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    metadata.write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import environment
+from support import environment, pretend_to_install
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,10 +31,6 @@ class Environment:
         assert done.returncode == 0, done.stdout + done.stderr
 
     def pretend_to_have_torch(self, version, *, has_headers=True):
-        metadata = self.packages / f"torch-{version}.dist-info" / "METADATA"
-        files = [metadata, self.packages / "torch/__init__.py"]
-        for path in files + [self.packages / "torch/include/ATen/core/Tensor.h"] * has_headers:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-        metadata.write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+        headers = ["torch/include/ATen/core/Tensor.h"] if has_headers else []
+        pretend_to_install(self.packages, "torch", version, "torch/__init__.py", *headers)
         (self.packages / "torch/__init__.py").write_text(f"__version__ = {version!r}\n")

@@ -16,7 +16,7 @@ OF_TORCH = [
     (patch, target)
     for patch in table.PATCHES
     for target in patch.targets
-    if patch.versions.include_installed and target.startswith("torch") and "::" not in target
+    if patch.versions.include_installed and "::" not in target
     if target.partition(":")[0].partition(".")[0] == "torch"
 ]
 

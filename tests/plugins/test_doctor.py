@@ -6,21 +6,13 @@ import sys
 
 import pytest
 import torch
-from support import environment
+from support import environment, pretend_to_install
 
 from torch_xla._internal.checkup import packages
 from torch_xla._internal.checkup import tpu as tpu_checkup
 from torch_xla._internal.plugins import cuda, tpu
 
 H100 = "NVIDIA H100 80GB HBM3, 81559 MiB, 9.0, 580.82.07"
-
-
-def install(folder, name, version, *files):
-    metadata = folder / f"{name.replace('-', '_')}-{version}.dist-info" / "METADATA"
-    for path in metadata, *(folder / each for each in files):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    metadata.write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
 
 
 def report(folder, *, driver, smi, device_type):
@@ -39,7 +31,7 @@ def report(folder, *, driver, smi, device_type):
 
 
 def test_a_driver_and_a_gpu_that_are_too_old_for_the_plugin_are_named(tmp_path):
-    install(tmp_path, "jax-cuda13-pjrt", "0.9.0", "jax_plugins/xla_cuda13/xla_cuda_plugin.so")
+    pretend_to_install(tmp_path, "jax-cuda13-pjrt", "0.9.0", "jax_plugins/xla_cuda13/xla_cuda_plugin.so")
     smi = f"echo '{H100}'; echo 'Tesla V100, 16384 MiB, 7.0, 550.54.14'"
     status, text = report(tmp_path, driver=12040, smi=smi, device_type="CUDA")
     assert status == 1
@@ -62,7 +54,9 @@ def test_an_idle_gpu_and_a_broken_nvidia_smi_fail_no_run_on_the_cpu(tmp_path):
 )
 def test_the_plugin_has_pytorchs_version_of_cuda(of_torch, major, extra, tmp_path, monkeypatch):
     for each in 12, 13:
-        install(tmp_path, f"jax-cuda{each}-pjrt", "0.11.2", f"jax_plugins/xla_cuda{each}/xla_cuda_plugin.so")
+        pretend_to_install(
+            tmp_path, f"jax-cuda{each}-pjrt", "0.11.2", f"jax_plugins/xla_cuda{each}/xla_cuda_plugin.so"
+        )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(torch.version, "cuda", of_torch)
     library = str(tmp_path / f"jax_plugins/xla_cuda{major}/xla_cuda_plugin.so")
@@ -76,6 +70,6 @@ def test_a_tpu_and_an_old_libtpu_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tpu, "PCI_DEVICES", tmp_path / "bus")
     missing = "FAILED: it is not installed; install Lazuli's `tpu` extra"
     assert dict(tpu_checkup.rows()) == {"TPU": "1 x v6e", "TPU plugin": missing}
-    install(tmp_path, "libtpu", "0.0.21")
+    pretend_to_install(tmp_path, "libtpu", "0.0.21")
     monkeypatch.syspath_prepend(tmp_path)
     assert dict(packages.rows())["libtpu"] == "0.0.21 (WARNING: Lazuli asks for >=0.0.30)"
