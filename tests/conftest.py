@@ -1,5 +1,6 @@
 import contextlib
 import os
+import random
 import zlib
 
 import plugin_under_test
@@ -91,6 +92,7 @@ def device():
 def fresh_state(pytestconfig):
     """Each test starts seeded, with zeroed metrics, and inherits no pending work or fault."""
     torch.manual_seed(0)
+    random.seed(0)  # OpInfo draws some arguments from it, such as the margins of losses.
     met.clear_all()
     yield
     with contextlib.suppress(RuntimeError, IndexError):
