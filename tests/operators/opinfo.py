@@ -1,6 +1,7 @@
 """Runs the samples of PyTorch's OpInfo database on the CPU and on the device, and compares the two."""
 
 import copy
+import dataclasses
 import itertools
 import os
 import random
@@ -57,6 +58,9 @@ class Call:
         self.args, self.kwargs = (sample.input, *sample.args), dict(sample.kwargs)
         self.broadcasts_input = sample.broadcasts_input
         self.for_gradient = sample.output_process_fn_grad
+        # By default, linear_cross_entropy accumulates 16-bit floats in another way on the CPU than elsewhere.
+        if getattr(self.kwargs.get("options"), "acc_policy", None) == "auto":
+            self.kwargs["options"] = dataclasses.replace(self.kwargs["options"], acc_policy="compact")
 
     def __call__(self, function, **more):
         with warnings.catch_warnings():
