@@ -7,7 +7,6 @@
 namespace lazuli::aten {
 
 void fit_clamp_bounds(const Operator& op, Arguments arguments) {
-  if (!op.lowering->name.starts_with("clamp")) return;
   const c10::ScalarType dtype = arguments[0].toTensor().scalar_type();
   const auto is_float = [](const c10::IValue& argument) { return argument.isDouble(); };
   if (!c10::isIntegralType(dtype, /*includeBool=*/false) || c10::elementSize(dtype) == sizeof(int64_t) ||

@@ -6,7 +6,7 @@
 namespace lazuli::aten {
 
 // Moves a number that lies beyond the dtype's range to the end of it, and refuses one that every element
-// would then become. It leaves the arguments of other operators alone.
+// would then become.
 void fit_clamp_bounds(const Operator& op, Arguments arguments);
 
 }  // namespace lazuli::aten

@@ -301,7 +301,8 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   const Arguments arguments = std::span(stack).last(op.argument_count);
   place_indices(op, arguments);
   detach_inputs_from_out(op, arguments);
-  if (kClampIgnoresLooseBounds && op.lowering->check != nullptr) fit_clamp_bounds(op, arguments);
+  if (kClampIgnoresLooseBounds && op.lowering->bounds == lower::Bounds::kSome)
+    fit_clamp_bounds(op, arguments);
   Call call(op, arguments);
   const auto plan = plan_for(op, arguments, call.signature());
   if (!plan->op) return run_without_lowering(op.handle, stack);

@@ -34,15 +34,15 @@ void check_bounds(Numbers bounds, DType dtype) {
             "{} cannot be converted to type {} without overflow", bound.value_or(0), dtype);
   }
 }
-LOWER_AS("clamp_min", maximum, kPointwiseExactly, check_bounds);
-LOWER_AS("clamp_max", minimum, kPointwiseExactly, check_bounds);
+LOWER_AS("clamp_min", maximum, kPointwiseExactly, Bounds::kSome, check_bounds);
+LOWER_AS("clamp_max", minimum, kPointwiseExactly, Bounds::kSome, check_bounds);
 
 Value clamp_between(Value x, Value low, Value high) {
   require(low.defined() || high.defined(), "At least one of 'min' or 'max' must not be None");
   if (low.defined()) x = maximum(x, low);
   return high.defined() ? minimum(x, high) : x;
 }
-LOWER_AS("clamp", clamp_between, kPointwiseExactly, check_bounds);
+LOWER_AS("clamp", clamp_between, kPointwiseExactly, Bounds::kSome, check_bounds);
 
 Value heaviside(Value x, Value at_zero) { return select(x == 0, at_zero, convert(x > 0, x.dtype())); }
 LOWER(heaviside, Promote::kSame, Strides::kElementwise);

@@ -151,6 +151,7 @@ inline void set(Lowering& lowering, Promote promote) { lowering.promote = promot
 inline void set(Lowering& lowering, Strides strides) { lowering.strides = strides; }
 inline void set(Lowering& lowering, Overlap overlap) { lowering.overlap = overlap; }
 inline void set(Lowering& lowering, Matmuls matmuls) { lowering.matmuls = matmuls; }
+inline void set(Lowering& lowering, Bounds bounds) { lowering.bounds = bounds; }
 inline void set(Lowering& lowering, Check check) { lowering.check = check; }
 inline void set(Lowering& lowering, OperandCheck check) { lowering.operand_check = check; }
 

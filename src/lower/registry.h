@@ -81,6 +81,9 @@ enum class Overlap : uint8_t {
 // Whether it multiplies matrices, so that PyTorch's setting of their precision is part of each call.
 enum class Matmuls : bool { kNone, kSome };
 
+// Whether its arguments after the first are bounds on that one's elements, named `min` and `max`.
+enum class Bounds : bool { kNone, kSome };
+
 // Runs on every call, for the rules that depend on a number's value. `numbers` has an entry for each
 // parameter: the real part of the argument if that is a number. `dtype` is the first result's.
 using Numbers = std::span<const std::optional<double>>;
@@ -100,6 +103,7 @@ struct Lowering {
   Strides strides = Strides::kFromMeta;
   Overlap overlap = Overlap::kRefused;
   Matmuls matmuls = Matmuls::kNone;
+  Bounds bounds = Bounds::kNone;
   Check check = nullptr;
   OperandCheck operand_check = nullptr;
 
