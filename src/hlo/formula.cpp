@@ -10,9 +10,6 @@
 namespace lazuli::hlo {
 namespace {
 
-constexpr std::string_view kIotaOp = "stablehlo.iota", kBroadcastOp = "stablehlo.broadcast_in_dim",
-                           kTransposeOp = "stablehlo.transpose", kReshapeOp = "stablehlo.reshape";
-
 bool is_elementwise(const Node& node) {
   static constexpr auto kOps = std::to_array<std::string_view>(
       {"abs", "add", "and", "compare", "convert", "divide", "floor", "maximum", "minimum", "multiply",
@@ -30,10 +27,11 @@ Dims long_axes(Value x) {
 // For an operation that only arranges its operand, the result's axis for each of the operand's long ones.
 std::optional<Dims> places_in(Value x) {
   const Node& node = x.node();
-  if (node.op == kBroadcastOp) return pick(node.axes, long_axes(node.operands[0]));
-  if (node.op == kTransposeOp) return pick(inverse_permutation(node.axes), long_axes(node.operands[0]));
+  if (node.op == "stablehlo.broadcast_in_dim") return pick(node.axes, long_axes(node.operands[0]));
+  if (node.op == "stablehlo.transpose")
+    return pick(inverse_permutation(node.axes), long_axes(node.operands[0]));
   const bool only_adds_ones =
-      node.op == kReshapeOp &&
+      node.op == "stablehlo.reshape" &&
       pick(x.dims(), long_axes(x)) == pick(node.operands[0].dims(), long_axes(node.operands[0]));
   return only_adds_ones ? std::optional(long_axes(x)) : std::nullopt;
 }
@@ -50,7 +48,7 @@ bool Formula::take_apart(Value x, int64_t fewest_elements, int64_t& steps_left) 
   const Node& node = x.node();
   if (--steps_left < 0) return false;
   if (x.numel() >= fewest_elements && !node.op.empty()) {
-    return (node.op == kIotaOp || is_elementwise(node) || places_in(x)) &&
+    return (node.op == "stablehlo.iota" || is_elementwise(node) || places_in(x)) &&
            std::ranges::all_of(node.operands,
                                [&](Value each) { return take_apart(each, fewest_elements, steps_left); });
   }
@@ -71,7 +69,7 @@ Value Formula::part_of(Value x, const Values& starts, const Dims& sizes) const {
     std::ranges::replace_if(all, std::not_fn(&Value::defined), constant(int64_t{0}, DType::kInt32));
     return sizes == x.dims() ? ingredient : dynamic_slice(ingredient, all, sizes);
   }
-  if (node.op == kIotaOp) {
+  if (node.op == "stablehlo.iota") {
     const Value inside = iota({DType::kInt32, sizes}, node.axes[0]), start = starts[node.axes[0]];
     return convert(start.defined() ? inside + start : inside, x.dtype());
   }
