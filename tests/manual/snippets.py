@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import absent_gpu
 import pytest
+from manual.pages import PAGES, ROOT
 from support import environment
 
 import torch_xla.utils.utils as xu
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 DEVICES = {"spmd.md": "8", "partitioning.md": "8", "distributed.md": "2", "dtensor.md": "4"}
 # `make test-wheel` and tests/installing run the likes of these.
 SETS_UP = ("make ", "pip ")

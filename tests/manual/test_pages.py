@@ -2,15 +2,12 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from manual.pages import PAGES, ROOT
 from operators import exceptions, opinfo
 from support import run_python
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_each_name_in_the_text_is_there_after_a_bare_import():
