@@ -131,7 +131,12 @@ Value BlockAttention::weighted_values(Value weights) const {
 
 Values BlockAttention::gradients(Value grad, Value logsumexp, Value offset, Value of_logsumexp) const {
   const Value weights = powers(logsumexp), of_weights = dropped(for_each_query(grad, value_, 3));
-  if (!offset.defined()) offset = reduce_sum(weights * of_weights, {kKeyAxis});
+  if (!offset.defined()) {
+    // The weights miss a total of 1 by the logsumexp's rounding. Left in the offset, that would swamp the
+    // gradients of a query that one key dominates.
+    const Value total = reduce_sum(weights, {kKeyAxis});
+    offset = reduce_sum(weights * of_weights, {kKeyAxis}) / select(total == 0, 1, total);
+  }
   if (of_logsumexp.defined()) offset = offset - of_logsumexp;
   const Value of_scores = weights * (of_weights - spread_over_keys(offset, scores_.dims()));
   const Value of_products =

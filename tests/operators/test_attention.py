@@ -66,3 +66,31 @@ def test_the_fused_form_has_a_second_derivative(options):
     with sdpa_kernel(SDPBackend.MATH):
         expected = penalty_gradients(inputs, options)
     torch.testing.assert_close(to_cpu(penalty_gradients(*to_device((inputs, options)))), expected)
+
+
+@pytest.fixture
+def as_on_accelerators(monkeypatch):
+    monkeypatch.setenv("LAZULI_KERNELS", "0")
+
+
+@pytest.mark.compiled
+@pytest.mark.usefixtures("as_on_accelerators")
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_large_scores_leave_the_query_and_key_gradients_as_accurate_as_the_cpus(is_causal):
+    """The logsumexp is near 100, so its rounding keeps the weights that follow from it from adding up to 1."""
+    inputs = [6 * torch.randn(32, 4, length, 8) for length in (3, 6, 6)]
+    exact = with_gradients(*(x.double() for x in inputs), is_causal=is_causal)
+    on_cpu = with_gradients(*inputs, is_causal=is_causal)
+    on_device = to_cpu(with_gradients(*to_device(inputs), is_causal=is_causal))
+    for found, bound, wanted in list(zip(on_device, on_cpu, exact, strict=True))[1:3]:
+        error, cpus_error = ((x - wanted).abs().mean().item() for x in (found, bound))
+        assert error <= 2 * cpus_error
+
+
+@pytest.mark.compiled
+@pytest.mark.usefixtures("as_on_accelerators")
+def test_queries_whose_keys_all_have_the_lowest_bias_get_the_gradients_of_the_cpus_fused_form():
+    inputs, bias = [torch.randn(1, 2, 40, 32) for _ in range(3)], torch.zeros(40, 40)
+    bias[:7] = torch.finfo(torch.float32).min
+    found = with_gradients(*to_device(inputs), attn_mask=to_device(bias))
+    torch.testing.assert_close(to_cpu(found), with_gradients(*inputs, attn_mask=bias))
