@@ -6,6 +6,7 @@
 #include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/complex.h>
 #include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
@@ -24,6 +25,7 @@
 #include "aten/own_operators.h"
 #include "aten/sharding.h"
 #include "aten/tensor.h"
+#include "aten/torch_versions.h"
 #include "tape/narrowing.h"
 
 namespace lazuli::aten {
@@ -114,18 +116,35 @@ Tensor& set_empty(Tensor& self) {
   return set_storage(self, make_storage(cell_of(self).device(), 0), 0, {0}, {1});
 }
 
+int64_t arange_length(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
+                      c10::ScalarType dtype) {
+  if (dtype == c10::kLong) return at::native::compute_arange_size<int64_t>(start, end, step);
+  if (dtype == c10::kComplexDouble)
+    return at::native::compute_arange_size<c10::complex<double>>(start, end, step);
+  return at::native::compute_arange_size<double>(start, end, step);
+}
+
 // The ends are scalars of the program and only the length is in its key, so a moving range does not
 // recompile.
 Tensor& arange_out(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step, Tensor& out) {
   static const OwnOperator arange("lazuli::arange_");
   const hlo::DType dtype = to_hlo(out.scalar_type());
-  require(is_float(dtype) || is_integer(dtype), ErrorKind::kNotImplemented,
-          "arange is not implemented for {}", dtype);
-  const int64_t length = dtype == hlo::DType::kInt64
-                             ? at::native::compute_arange_size<int64_t>(start, end, step)
-                             : at::native::compute_arange_size<double>(start, end, step);
+  require(is_float(dtype) || is_integer(dtype) || (kArangeMakesComplex && is_complex(dtype)),
+          ErrorKind::kNotImplemented, "arange is not implemented for {}", dtype);
+  const int64_t length = arange_length(start, end, step, out.scalar_type());
   if (out.numel() != length) at::native::resize_output(out, {length});
-  arange(out, start, step);
+  if (is_complex(dtype)) {
+    const auto part = [&](double first, double stride) {
+      Tensor numbers = out.new_empty(out.sizes(), c10::toRealValueType(out.scalar_type()));
+      arange(numbers, c10::Scalar(first), c10::Scalar(stride));
+      return numbers;
+    };
+    const c10::complex<double> first = start.toComplexDouble(), stride = step.toComplexDouble();
+    return at::complex_out(out, part(first.real(), stride.real()), part(first.imag(), stride.imag()));
+  }
+  // This raises unless the imaginary part is 0.
+  const auto real = [](const c10::Scalar& x) { return x.isComplex() ? c10::Scalar(x.toDouble()) : x; };
+  arange(out, real(start), real(step));
   return out;
 }
 

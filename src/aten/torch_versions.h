@@ -22,6 +22,8 @@ constexpr lower::TorchBehaviour kTorchBehaviour{
 // raised.
 constexpr bool kClampIgnoresLooseBounds = TORCH_VERSION_MINOR >= 15;
 
+constexpr bool kArangeMakesComplex = TORCH_VERSION_MINOR >= 16;
+
 // A lowering that fits no overload is a mistake, unless this PyTorch is older than the operator.
 constexpr bool is_newer_than_torch([[maybe_unused]] std::string_view operator_name) {
 #if __has_include(<ATen/ops/_upsample_lanczos2d_aa.h>)

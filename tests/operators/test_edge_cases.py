@@ -264,3 +264,18 @@ def test_the_backends_own_convolution_has_gradients(device):
 @pytest.mark.compiled
 def test_comparisons_that_the_compiler_folds_keep_their_sign():
     assert_same_as_cpu(lambda x: [x.tril(-1), x.triu(-1)], torch.ones(2, 1, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128, torch.float32, None])
+@pytest.mark.parametrize(
+    "ends",
+    [(0, 3, 1), (1 + 1j, 4 + 7j, 1 + 2j), (0, -3j, -0.7j), (1 + 0j, 4, 1), (2j, 2j, 1j), (0, 3 + 1j, 1 + 1j)],
+)
+def test_arange_takes_the_complex_numbers_that_the_cpu_takes(ends, dtype, device):
+    try:
+        expected = torch.arange(*ends, dtype=dtype)
+    except RuntimeError:
+        with pytest.raises(RuntimeError):
+            torch.arange(*ends, dtype=dtype, device=device)
+    else:
+        torch.testing.assert_close(torch.arange(*ends, dtype=dtype, device=device).cpu(), expected)
