@@ -54,7 +54,7 @@ _FAILURES = [
         "sharded sharded_gradients replay replayed_gradients",
         "chalf",
     ),
-    ("XLA has no complex32", "float16", "complex view_as_complex"),
+    ("XLA has no complex32", "float16", "complex polar view_as_complex"),
     ("casting NaN or an infinity to an integer is undefined", "extremes", "byte char short int long"),
     (
         "only the CPU's own kernel raises RuntimeError; other devices raise IndexError",
