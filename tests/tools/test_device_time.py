@@ -13,6 +13,8 @@ from torch.profiler import profile, record_function
 import torch_xla
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.spmd as xs
+from torch_xla._internal.profiling import table
+from torch_xla._internal.profiling.timeline import Work
 from torch_xla.experimental.capture import capture
 from torch_xla.experimental.scan import scan
 
@@ -51,13 +53,20 @@ def test_the_table_has_the_device_time_of_operators_and_modules(way, monkeypatch
     rows = rows_of(profiler)
     total = {key: row.device_time_total for key, row in rows.items()}
     transposes = total.get("XLA xla::read_view", 0)  # A view is recorded by the operator that reads it.
-    assert -1e-6 <= rows["aten::addmm"].self_device_time_total - total["XLA aten::addmm"] <= transposes + 1e-6
-    assert 0 < total["XLA aten::addmm"] <= total["aten::linear"] + 1e-6 < total["forward"]
+    assert 0 <= rows["aten::addmm"].self_device_time_total - total["XLA aten::addmm"] <= transposes
+    assert 0 < total["XLA aten::addmm"] <= total["aten::linear"] < total["forward"]
     assert total["AddmmBackward0"] > 0
     parts = [total[f"nn.Module: Net.body.{i}"] for i in range(2)]
-    assert min(parts) > 0 and total["nn.Module: Net.body"] == pytest.approx(sum(parts))
-    assert total["nn.Module: Net"] >= total["nn.Module: Net.body"] + total["nn.Module: Net.head"] - 1e-6
+    assert min(parts) > 0 and total["nn.Module: Net.body"] == sum(parts)
+    assert total["nn.Module: Net"] >= total["nn.Module: Net.body"] + total["nn.Module: Net.head"]
     assert "Self XLA" in profiler.key_averages().table(sort_by="self_device_time_total")
+
+
+def test_an_events_time_does_not_depend_on_when_it_starts():
+    starts = [2**power * 1000 - early for power in range(3, 37) for early in (1, 1234, 6999)]
+    work = [Work("aten::mm", "dot.1", f"Net{start}", "Device", start, 7000, 0, 0) for start in starts]
+    events = table.device_events([], work, 0)
+    assert [event.time_range.elapsed_us() for event in events] == [7] * 2 * len(work)
 
 
 def test_the_trace_has_both_passes_of_each_module_within_the_programs_run(tmp_path):

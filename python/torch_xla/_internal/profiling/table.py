@@ -21,7 +21,7 @@ def device_events(events: Sequence[Any], work: Sequence[Work], origin: int) -> l
     recorders = _Recorders(events)
     made: list[Any] = []
     for each in work:
-        start, length = (each.start - origin) / 1000, each.length / 1000
+        start, length = _microseconds(each.start - origin), _microseconds(each.length)
         name = _name_of(each)
         recorder = recorders.at(each.recorded_on, (each.recorded_at - origin) / 1000)
         if recorder is not None:
@@ -29,6 +29,11 @@ def device_events(events: Sequence[Any], work: Sequence[Work], origin: int) -> l
         made.append(_event(name, start, length))
     made += _module_events(work, origin)
     return made
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """In 1024ths, which floats add exactly. An event keeps only its two ends, and its rows must agree on its length."""
+    return round(nanoseconds * 1.024) / 1024
 
 
 def _name_of(work: Work) -> str:
@@ -55,15 +60,15 @@ def _event(name: str, start: float, length: float, is_annotation: bool = False) 
 def _module_events(work: Sequence[Work], origin: int) -> Iterator[Any]:
     """One for each module, as long as all its work and that of the modules inside it."""
     starts: dict[str, int] = {}
-    lengths: collections.Counter[str] = collections.Counter()
+    lengths: dict[str, float] = collections.defaultdict(float)
     for each in work:
         path = each.module
         while path:
             starts.setdefault(path, each.start)
-            lengths[path] += each.length
+            lengths[path] += _microseconds(each.length)
             path = path.rpartition(".")[0]
     for path, length in lengths.items():
-        yield _event(f"nn.Module: {path}", (starts[path] - origin) / 1000, length / 1000, is_annotation=True)
+        yield _event(f"nn.Module: {path}", _microseconds(starts[path] - origin), length, is_annotation=True)
 
 
 class _Recorders:
