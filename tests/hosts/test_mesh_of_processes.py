@@ -98,7 +98,8 @@ def test_collectives_run_inside_loops():
     def step(carry, weight):
         return (carry @ weight).tanh(), carry.sum()
 
-    start, weights = torch.randn(4, 8), torch.randn(5, 8, 8)
+    # Larger weights magnify rounding at each step, until PyTorch misses its own float64 result.
+    start, weights = torch.randn(4, 8), torch.randn(5, 8, 8) / 8**0.5
     on_device = sharded(weights, None, "x", "y").requires_grad_()
     last, sums = scan(step, sharded(start, "x", None), on_device)
     (last.sum() + sums.sum()).backward()
