@@ -25,6 +25,10 @@ ANY_OF_EQUALS = {"argsort": 1, "kthvalue": 2, "mode": 1, "sort": 1, "topk": 2}
 # those of the results that hold vectors. test_linear_algebra.py multiplies them together again.
 ANY_PHASE = {"linalg.eigh": (1,), "linalg.svd": (0, 2), "svd": (0, 2)}
 
+# The query is divided by 16. With the samples' scores near 100, the CPU's own kernel sometimes fails the comparison
+# when it sums in another order. test_attention.py compares the mean error at such scores.
+LARGE_SCORES = _names("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu")
+
 # Right in float32, but with an operator that runs on the CPU. An entry that no longer does so fails.
 _FALLBACKS_BY_REASON = {
     "LAPACK's general eigenproblem and indefinite factorization, for which no lowering has been written": """

@@ -129,6 +129,9 @@ def calls_of(entry, dtype, requires_grad=False, limit=SAMPLES_PER_ENTRY):
     samples = entry.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False)
     # Some entries have thousands, which take longer to make than a few take to test.
     samples = list(itertools.islice(samples, 50 * (limit or SAMPLES_PER_ENTRY)))
+    if entry.full_name in exceptions.LARGE_SCORES:
+        for sample in samples:
+            sample.input.detach().div_(16)
     others = random.Random(entry.full_name).sample(samples[1:], len(samples[1:]))
     return [Call(sample) for sample in (samples[:1] + others)[:limit]]
 

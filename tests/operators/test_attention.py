@@ -76,13 +76,13 @@ def as_on_accelerators(monkeypatch):
 @pytest.mark.compiled
 @pytest.mark.usefixtures("as_on_accelerators")
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_large_scores_leave_the_query_and_key_gradients_as_accurate_as_the_cpus(is_causal):
+def test_large_scores_leave_the_result_and_the_query_and_key_gradients_as_accurate_as_the_cpus(is_causal):
     """The logsumexp is near 100, so its rounding keeps the weights that follow from it from adding up to 1."""
     inputs = [6 * torch.randn(32, 4, length, 8) for length in (3, 6, 6)]
     exact = with_gradients(*(x.double() for x in inputs), is_causal=is_causal)
     on_cpu = with_gradients(*inputs, is_causal=is_causal)
     on_device = to_cpu(with_gradients(*to_device(inputs), is_causal=is_causal))
-    for found, bound, wanted in list(zip(on_device, on_cpu, exact, strict=True))[1:3]:
+    for found, bound, wanted in list(zip(on_device, on_cpu, exact, strict=True))[:3]:
         error, cpus_error = ((x - wanted).abs().mean().item() for x in (found, bound))
         assert error <= 2 * cpus_error
 
